@@ -1,0 +1,134 @@
+// fusedops._C: turns a flat tuple of Python values into a launcher's parameter struct. It knows nothing of torch but
+// the name of the method `data_ptr`. It checks nothing either: fusedops/ops validates every argument first.
+#include <Python.h>
+
+#include <type_traits>
+
+#include "bias_act/bias_act.h"
+#include "platform/device.h"
+#include "upfirdn2d/upfirdn2d.h"
+
+namespace fusedops {
+namespace {
+
+PyObject* data_ptr_name;
+
+// Reads a tuple from left to right. After the first failure it reads nothing, and the Python error stands.
+class Reader {
+ public:
+  explicit Reader(PyObject* tuple) : tuple_(tuple) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (read(fields), ...);
+  }
+
+  bool finish() {
+    if (!failed_ && next_ != PyTuple_Size(tuple_)) PyErr_SetString(PyExc_TypeError, "too many arguments");
+    return !PyErr_Occurred();
+  }
+
+ private:
+  // A pointer is given as a tensor, or as None.
+  static void* address_of(PyObject* tensor) {
+    if (tensor == Py_None) return nullptr;
+    PyObject* const number = PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr);
+    if (!number) return nullptr;
+    void* const address = PyLong_AsVoidPtr(number);
+    Py_DecRef(number);
+    return address;
+  }
+
+  template <class Field>
+  void read(Field& field) {
+    PyObject* const item = failed_ ? nullptr : PyTuple_GetItem(tuple_, next_++);
+    if (item) {
+      if constexpr (std::is_pointer_v<Field>) {
+        field = address_of(item);
+      } else if constexpr (std::is_floating_point_v<Field>) {
+        field = PyFloat_AsDouble(item);
+      } else if constexpr (std::is_same_v<Field, bool>) {
+        field = PyObject_IsTrue(item) > 0;
+      } else {
+        field = static_cast<Field>(PyLong_AsLongLong(item));
+      }
+    }
+    failed_ = PyErr_Occurred() != nullptr;
+  }
+
+  void read(Dims& d) { (*this)(d.n, d.c, d.h, d.w); }
+  void read(Image& i) { (*this)(i.data, i.size, i.stride); }
+  void read(Filter& f) { (*this)(f.data, f.is_float32, f.separable, f.height, f.width, f.stride_y, f.stride_x); }
+  void read(BiasActShape& s) { (*this)(s.dtype, s.count, s.channels, s.step); }
+  void read(BiasActFormula& f) {
+    (*this)(f.activation, f.order, f.ref_is_output, f.ref_scale, f.alpha, f.gain, f.clamp, f.keep_nan);
+  }
+  void read(BiasActParams& p) {
+    (*this)(p.y, p.x, p.ref, p.dy, p.bias, p.bias_is_float32, p.sums, p.sums_are_float32, p.workspace, p.shape,
+            p.formula);
+  }
+  void read(Upfirdn2dParams& p) {
+    (*this)(p.dtype, p.y, p.x, p.filter, p.up_x, p.up_y, p.down_x, p.down_y, p.pad_x, p.pad_y, p.flip, p.gain);
+  }
+
+  PyObject* tuple_;
+  Py_ssize_t next_ = 0;
+  bool failed_ = false;
+};
+
+// Returns None, or the failure's text. Py_BuildValue owns the reference to None on every Python.
+PyObject* report(Status status) { return Py_BuildValue("z", status); }
+
+// f(device, stream, *fields of Params)
+template <class Params, Status (*kLauncher)(const Params&, Stream)>
+PyObject* launcher(PyObject*, PyObject* arguments) {
+  int device = 0;
+  int64_t stream = 0;
+  Params params = {};
+  Reader read(arguments);
+  read(device, stream, params);
+  if (!read.finish()) return nullptr;
+  // A launch blocks while the GPU's queue is full, and other Python threads should run meanwhile.
+  PyThreadState* const thread = PyEval_SaveThread();
+  Status status = use_device(device);
+  if (!status) status = kLauncher(params, reinterpret_cast<Stream>(stream));
+  PyEval_RestoreThread(thread);
+  return report(status);
+}
+
+// f(*fields of Input) -> int, for sizes that Python must allocate.
+template <class Input, int64_t (*kQuery)(const Input&)>
+PyObject* query(PyObject*, PyObject* arguments) {
+  Input input = {};
+  Reader read(arguments);
+  read(input);
+  return read.finish() ? PyLong_FromLongLong(kQuery(input)) : nullptr;
+}
+
+PyObject* probe(PyObject*, PyObject* arguments) {
+  int device = 0;
+  if (!PyArg_ParseTuple(arguments, "i", &device)) return nullptr;
+  const Status status = use_device(device);
+  return report(status ? status : probe_device());
+}
+
+PyObject* driver(PyObject*, PyObject*) { return PyLong_FromLong(driver_version()); }
+
+PyMethodDef methods[] = {
+    {"bias_act", launcher<BiasActParams, bias_act>, METH_VARARGS, nullptr},
+    {"bias_act_workspace_bytes", query<BiasActShape, bias_act_workspace_bytes>, METH_VARARGS, nullptr},
+    {"upfirdn2d", launcher<Upfirdn2dParams, upfirdn2d>, METH_VARARGS, nullptr},
+    {"probe", probe, METH_VARARGS, nullptr},
+    {"driver_version", driver, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace fusedops
+
+PyMODINIT_FUNC PyInit__C() {
+  fusedops::data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  return fusedops::data_ptr_name ? PyModule_Create(&fusedops::definition) : nullptr;
+}

@@ -1,0 +1,30 @@
+#include <cuda_runtime.h>
+
+#include "platform/device.h"
+#include "platform/launch.cuh"
+
+namespace fusedops {
+namespace {
+
+__global__ void probe_kernel() {}
+
+}  // namespace
+
+Status use_device(int device) {
+  int current = -1;
+  if (cudaGetDevice(&current) == cudaSuccess && current == device) return nullptr;
+  return to_status(cudaSetDevice(device));
+}
+
+Status probe_device() {
+  // Asking for attributes loads the code without a launch, so this is safe while a graph is being captured.
+  cudaFuncAttributes attributes;
+  return to_status(cudaFuncGetAttributes(&attributes, probe_kernel));
+}
+
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+}  // namespace fusedops

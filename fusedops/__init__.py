@@ -1,0 +1,52 @@
+"""Prebuilt CUDA kernels for StyleGAN-family ops.
+
+Importing this package imports no torch and makes no CUDA call, because the drop-in's start-up hook runs in every
+process. Each name is loaded when it is first used.
+"""
+
+from __future__ import annotations
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # Importing typing would take longer than the rest of the start-up hook.
+if TYPE_CHECKING:
+    from fusedops import nn as nn
+    from fusedops.dropin import activate as activate
+    from fusedops.ops.bias_act import bias_act as bias_act
+    from fusedops.ops.bias_act import fused_leaky_relu as fused_leaky_relu
+    from fusedops.ops.conv2d_resample import conv2d_resample as conv2d_resample
+    from fusedops.ops.filters import downsample2d as downsample2d
+    from fusedops.ops.filters import filter2d as filter2d
+    from fusedops.ops.filters import setup_filter as setup_filter
+    from fusedops.ops.filters import upsample2d as upsample2d
+    from fusedops.ops.upfirdn2d import upfirdn2d as upfirdn2d
+
+_HOMES = {
+    "activate": "dropin",
+    "bias_act": "ops.bias_act",
+    "conv2d_resample": "ops.conv2d_resample",
+    "downsample2d": "ops.filters",
+    "filter2d": "ops.filters",
+    "fused_leaky_relu": "ops.bias_act",
+    "setup_filter": "ops.filters",
+    "upfirdn2d": "ops.upfirdn2d",
+    "upsample2d": "ops.filters",
+}
+_SUBMODULES = ("nn",)
+
+__all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

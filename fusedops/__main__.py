@@ -1,0 +1,5 @@
+import sys
+
+from fusedops.cli import main
+
+sys.exit(main())

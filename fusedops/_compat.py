@@ -1,0 +1,30 @@
+"""Everything that differs between the supported versions of torch (1.7 and later)."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Callable, ContextManager
+
+import torch
+
+TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+
+if TORCH_VERSION < (1, 7):
+    raise ImportError(f"fusedops needs torch 1.7 or later, found {torch.__version__}. Run: pip install 'torch>=1.7'")
+
+
+def _public_raw_stream(device: int) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+# The private forms skip building Python objects, which would cost more than the launch.
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_raw_stream)
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+torch_compile: Callable[..., Any] | None = getattr(torch, "compile", None)
+
+
+def backward_on_this_thread() -> ContextManager[Any]:
+    switch = getattr(torch.autograd, "set_multithreading_enabled", None)
+    return contextlib.nullcontext() if switch is None else switch(False)

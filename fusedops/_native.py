@@ -1,0 +1,99 @@
+"""The one module that touches `fusedops._C`: whether a tensor can use the kernels, and launching them."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from typing import Any
+
+import torch
+
+from fusedops import _build_info
+from fusedops._compat import current_device, raw_stream
+
+# The numbers of DType in csrc/common/types.h.
+DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+
+_binary: Any = None
+_ready_devices: set[int] = set()
+_obstacles: dict[int, str] = {}
+_reported: set[str] = set()
+
+
+def serves(x: torch.Tensor) -> bool:
+    """Whether the kernels run on x's device. A CUDA device on which they cannot is reported."""
+    if not x.is_cuda:
+        return False
+    device = x.get_device()
+    if device in _ready_devices:
+        return True
+    if torch.version.hip:  # ROCm calls its devices "cuda"; the reference is its intended backend.
+        return False
+    obstacle = _obstacles.get(device) or find_obstacle(device)
+    if obstacle is None:
+        _ready_devices.add(device)
+        return True
+    _obstacles[device] = obstacle
+    report_fallback(obstacle)
+    return False
+
+
+def report_fallback(reason: str) -> None:
+    """Say, once per reason, that a CUDA tensor is taking the plain-PyTorch path."""
+    if os.environ.get("FUSEDOPS_STRICT", "0") not in ("", "0"):
+        raise RuntimeError(f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {reason}")
+    if reason not in _reported:
+        _reported.add(reason)
+        warnings.warn(f"fusedops is using plain PyTorch, which is slower: {reason}", RuntimeWarning, stacklevel=4)
+
+
+def find_obstacle(device: int) -> str | None:
+    """Return the cause and the cure if the kernels cannot run on this GPU."""
+    global _binary
+    info = _build_info.read()
+    if info is None:
+        return "this is the pure-Python wheel, which has no kernels. Replace it with a fusedops-cuXYZ wheel."
+    wheel = f"fusedops-{info.line}"
+    try:
+        _binary = importlib.import_module("fusedops._C")
+    except ImportError as error:
+        return f"the binary of {wheel} does not load ({error}). Reinstall that wheel with --force-reinstall --no-deps."
+    with torch.cuda.device(device):
+        failure = _binary.probe(device)
+    if failure is None:
+        return None
+    driver = _binary.driver_version()
+    driver_cuda = f"{driver // 1000}.{driver % 1000 // 10}"
+    if driver // 1000 < int(info.toolkit.split(".")[0]):
+        return (
+            f"the NVIDIA driver supports CUDA {driver_cuda}, and {wheel} was built with {info.toolkit}. "
+            f"Update the driver, or replace the wheel with a fusedops-cu{driver // 1000}x one."
+        )
+    capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
+    return (
+        f"GPU {device} (compute capability {capability}, driver for CUDA {driver_cuda}) cannot run {wheel}, which has "
+        f"code for {', '.join(info.machine_code)}: {failure}. Install a wheel that lists {capability}, "
+        f"or build one with TORCH_CUDA_ARCH_LIST={capability}."
+    )
+
+
+def launch(name: str, x: torch.Tensor, *fields: object) -> None:
+    """Queue a kernel on the current stream of x's device, which `serves` has accepted.
+
+    `fields` fill the launcher's parameter struct in the order of csrc/binding.cpp. Tensors stand for their addresses.
+    """
+    device = x.get_device()
+    if device == current_device():
+        failure = getattr(_binary, name)(device, raw_stream(device), *fields)
+    else:
+        with torch.cuda.device(device):
+            failure = getattr(_binary, name)(device, raw_stream(device), *fields)
+    if failure is not None:
+        raise RuntimeError(f"fusedops.{name} failed on {x.device} for {x.dtype} {list(x.shape)}: {failure}")
+
+
+def query(name: str, *fields: object) -> int:
+    """Ask a launcher for a size that it needs allocated."""
+    size: int = getattr(_binary, name)(*fields)
+    return size

@@ -1,0 +1,88 @@
+"""What is timed: the shapes that StyleGAN networks spend their time on."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.filters import setup_filter
+
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+class Case(NamedTuple):
+    op: str
+    label: str
+    dtype: torch.dtype
+    shape: tuple[int, int, int, int]
+    options: dict[str, Any]  # Keyword arguments. Tensors are moved to the device.
+    channels_last: bool = False
+    # "forward"; "backward" for forward plus backward; "recorded" for a forward that autograd records.
+    mode: str = "forward"
+    host_bound: bool = False  # So small that the time is Python's, and a share of bandwidth means nothing.
+
+    @property
+    def name(self) -> str:
+        words = [self.op, self.label, _DTYPE_NAMES[self.dtype], "x".join(map(str, self.shape))]
+        words += ["channels-last"] * self.channels_last
+        words += {"forward": [], "backward": ["+backward"], "recorded": ["with grad"]}[self.mode]
+        return " ".join(word for word in words if word)
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        x = torch.randn(self.shape, device=device).to(self.dtype)
+        if self.channels_last:
+            x = x.contiguous(memory_format=torch.channels_last)
+        trained = {"x": x}
+        if self.op != "upfirdn2d":
+            trained["b"] = torch.randn(self.shape[1], device=device).to(self.dtype)
+        fixed = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in self.options.items()}
+        return {**{key: value.requires_grad_(self.mode != "forward") for key, value in trained.items()}, **fixed}
+
+    def compulsory_bytes(self, x: Tensor, y: Tensor) -> int:
+        """Forward reads x and writes y. Backward reads dy and writes dx, and bias_act's reads y too."""
+        elements = x.numel() + y.numel()
+        if self.mode == "backward":
+            elements = 2 * elements + y.numel() * (self.op == "bias_act")
+        return elements * x.element_size()
+
+
+def _bias_act_cases() -> list[Case]:
+    options = {"act": "lrelu", "clamp": 256}
+    large = [
+        Case("bias_act", "", torch.float16, (16, 128, 256, 256), options),
+        Case("bias_act", "", torch.float16, (16, 128, 256, 256), options, channels_last=True),
+        Case("bias_act", "", torch.float32, (16, 128, 256, 256), options),
+        Case("bias_act", "", torch.float16, (8, 32, 1024, 1024), options),
+        Case("bias_act", "", torch.float16, (16, 128, 257, 257), options),
+    ]
+    call = Case("bias_act", "per call", torch.float16, (4, 8, 16, 16), options, host_bound=True)
+    both_ways = [case._replace(mode=mode) for case in large for mode in ("forward", "backward")]
+    return [*both_ways, call, call._replace(mode="recorded")]
+
+
+def _upfirdn2d_cases() -> list[Case]:
+    half, single = torch.float16, torch.float32
+    blur, twelve = setup_filter([1, 3, 3, 1]), setup_filter(torch.hann_window(14, periodic=False)[1:-1])
+
+    def case(label: str, dtype: torch.dtype, shape: tuple[int, int, int, int], **options: Any) -> Case:
+        return Case("upfirdn2d", label, dtype, shape, {"f": blur, **options})
+
+    odd = case("blur", half, (16, 128, 257, 257), padding=1)
+    return [
+        odd,
+        odd._replace(channels_last=True),
+        odd._replace(dtype=single),
+        case("blur pad 2", half, (8, 32, 1024, 1024), padding=2),
+        *(case("up 2", dtype, (16, 128, 128, 128), up=2, padding=[2, 1, 2, 1]) for dtype in (half, single)),
+        *(case("down 2", dtype, (16, 128, 256, 256), down=2, padding=1) for dtype in (half, single)),
+        case("blur", single, (256, 512, 17, 17), padding=1),
+        case("12 taps up 2", single, (32, 3, 512, 512), f=twelve, up=2, padding=[6, 5, 6, 5]),
+        case("12 taps down 2", single, (32, 3, 1048, 1048), f=twelve, down=2, padding=-1),
+        case("per call", half, (4, 8, 17, 17), padding=1)._replace(host_bound=True),
+    ]
+
+
+def all_cases() -> list[Case]:
+    return _bias_act_cases() + _upfirdn2d_cases()

@@ -1,0 +1,52 @@
+"""Who is timed. A contender maps an op's name to a function with the keyword arguments of fusedops' own."""
+
+from __future__ import annotations
+
+import runpy
+from pathlib import Path
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor
+
+import fusedops
+from fusedops._compat import torch_compile
+from fusedops.bench.cases import Case
+from fusedops.ops import bias_act, upfirdn2d
+from fusedops.ops.arguments import parse_factors, parse_padding
+
+Op = Callable[..., Tensor]
+Contender = Callable[[Case], Optional[Op]]
+
+
+def ours(case: Case) -> Op:
+    op: Op = getattr(fusedops, case.op)
+    return op
+
+
+def eager(case: Case) -> Op:
+    """The reference twin in the input's own dtype, with its arguments parsed beforehand."""
+    options = case.options
+    if case.op == "bias_act":
+        formula = bias_act.make_formula(options["act"], None, None, options["clamp"])
+        return lambda x, b, **_: bias_act.reference(x, b, 1, formula)
+    up, down = parse_factors(options.get("up", 1), "up"), parse_factors(options.get("down", 1), "down")
+    resampling = upfirdn2d.Resampling(*up, *down, *parse_padding(options["padding"]), False, 1.0)
+    return lambda x, f, **_: upfirdn2d.reference(x, f, resampling)
+
+
+def compiled(case: Case) -> Op | None:
+    if torch_compile is None:
+        return None
+    torch._dynamo.reset()  # The cases share their code, and would otherwise run into the limit on recompilations.
+    op: Op = torch_compile(eager(case), dynamic=False)
+    return op
+
+
+def load_peer(path: Path, ops: set[str]) -> Contender:
+    """Run the user's file and take the functions in it that are named after ops."""
+    names: dict[str, Any] = runpy.run_path(str(path))
+    functions = {name: names[name] for name in ops if callable(names.get(name))}
+    if not functions:
+        raise ValueError(f"{path} defines none of {', '.join(sorted(ops))}. Define a function named after an op.")
+    return lambda case: functions.get(case.op)

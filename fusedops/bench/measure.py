@@ -1,0 +1,83 @@
+"""Timing one call, and one case for every contender."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any, Callable
+
+import torch
+
+from fusedops._compat import backward_on_this_thread
+from fusedops.bench.cases import Case
+from fusedops.bench.contenders import Contender, Op
+
+_BATCHES = 7
+_BATCH_SECONDS = 0.01
+_COPY_BYTES = 2**29  # Ten times the largest cache.
+
+
+def _batch_seconds(call: Callable[[], object], count: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()  # Keeps the GPU busy while the first timed call is being queued.
+    begin.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return float(begin.elapsed_time(end)) / 1e3 / count
+
+
+def seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+    """The median over batches of back-to-back calls, after a warm-up."""
+    _batch_seconds(call, 1, device)
+    count = max(1, min(1000, round(_BATCH_SECONDS / max(_batch_seconds(call, 2, device), 1e-6))))
+    return statistics.median(_batch_seconds(call, count, device) for _ in range(_BATCHES))
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes per second of a large copy, counting reads and writes."""
+    source = torch.rand(_COPY_BYTES // 4, device=device)
+    target = torch.empty_like(source)
+    return 2 * _COPY_BYTES / seconds_per_call(lambda: target.copy_(source), device)
+
+
+def _call_of(case: Case, op: Op, arguments: dict[str, Any]) -> Callable[[], object]:
+    if case.mode != "backward":
+        return lambda: op(**arguments)
+    trained = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
+    dy = torch.randn_like(op(**arguments))
+    return lambda: torch.autograd.grad(op(**arguments), trained, dy)
+
+
+def measure_case(
+    case: Case, contenders: dict[str, Contender], device: torch.device, bandwidth: float
+) -> dict[str, Any]:
+    """Return one row of the report. The first contender is ours, and its failure is not caught."""
+    torch.manual_seed(0)
+    arguments = case.arguments(device)
+    row: dict[str, Any] = {"case": case.name, "microseconds": {}, "failures": {}}
+    for position, (name, contender) in enumerate(contenders.items()):
+        try:
+            op = contender(case)
+            if op is None:
+                continue
+            # Waking autograd's thread can take longer than the kernels, and is the same for every contender.
+            with backward_on_this_thread():
+                seconds = seconds_per_call(_call_of(case, op, arguments), device)
+        except Exception as error:
+            if position == 0:
+                raise
+            if not isinstance(error, NotImplementedError):  # That one is how a peer declines a case.
+                row["failures"][name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        row["microseconds"][name] = round(seconds * 1e6, 1)
+        if position == 0:
+            row["bytes"] = case.compulsory_bytes(arguments["x"], op(**arguments))
+            row["share_of_copy"] = None if case.host_bound else round(row["bytes"] / bandwidth / seconds, 3)
+    return row

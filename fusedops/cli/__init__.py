@@ -1,0 +1,27 @@
+"""The `fusedops` command. Each subcommand is a module with `main(arguments) -> exit code`, imported only if chosen."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from typing import Sequence
+
+from fusedops import __version__
+
+_COMMANDS = {
+    "run": "run a script, module or launcher with the drop-in active",
+    "bench": "time the ops against copy bandwidth, PyTorch and peers of your own",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(prog="fusedops", description="Prebuilt CUDA kernels for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"fusedops {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    # Only the first word is ours to parse: what follows `run` belongs to the user's program.
+    command = parser.parse_args(arguments[:1]).command
+    return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))

@@ -1,0 +1,64 @@
+"""usage: fusedops run SCRIPT [ARGUMENT ...]
+       fusedops run -m MODULE [ARGUMENT ...]
+       fusedops run PROGRAM [ARGUMENT ...]
+
+Run a Python script, a module, or a program such as torchrun, with the drop-in active in it and in its children.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+from fusedops.dropin import pass_to_children
+
+
+def _command(arguments: list[str]) -> list[str] | None:
+    target = arguments[0]
+    if target.startswith("-"):  # -m, -c, -u and the rest are Python's own options.
+        return [sys.executable, *arguments]
+    if not target.endswith(".py"):
+        # This environment's own launchers come first, even if it has not been activated.
+        program = shutil.which(target, path=os.path.dirname(sys.executable)) or shutil.which(target)
+        if program is not None:
+            return [program, *arguments[1:]]
+    return [sys.executable, *arguments] if os.path.exists(target) else None
+
+
+def _run_as_child(command: list[str]) -> int:
+    """Windows cannot replace a process. Ctrl+C reaches the child by itself, and the child decides what it means."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call(command)
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__)
+        return 0
+    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
+    if not arguments:
+        print(__doc__, file=sys.stderr)
+        return 2
+    command = _command(arguments)
+    if command is None:
+        print(
+            f"fusedops run: {arguments[0]!r} is neither a file in {os.getcwd()} nor a program on PATH. "
+            "Give the script's path, or -m and a module's name.",
+            file=sys.stderr,
+        )
+        return 127
+    pass_to_children()
+    try:
+        if sys.platform == "win32":
+            return _run_as_child(command)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on.
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(command[0], command)
+    except OSError as error:
+        print(
+            f"fusedops run: cannot start {command[0]!r}: {error.strerror}. Name its interpreter first.", file=sys.stderr
+        )
+        return 126

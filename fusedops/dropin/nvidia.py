@@ -1,0 +1,55 @@
+"""The plugins of NVIDIA's StyleGAN2-ADA and StyleGAN3. Their Python wrappers call these inside their own autograd."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fusedops.dropin.operands import companion
+from fusedops.ops import bias_act as bias_act_op
+from fusedops.ops import upfirdn2d as upfirdn2d_op
+from fusedops.ops.activations import BY_NUMBER
+from fusedops.ops.arguments import ArgumentError, as_bias, as_parameter, check_image, check_input
+
+
+def bias_act(
+    x: Tensor,
+    b: Tensor,
+    xref: Tensor,
+    yref: Tensor,
+    dy: Tensor,
+    grad: int,
+    dim: int,
+    act: int,
+    alpha: float,
+    gain: float,
+    clamp: float,
+) -> Tensor:
+    check_input(x)
+    if act not in BY_NUMBER or grad not in (0, 1, 2):
+        raise ArgumentError(f"act must be 1 to 9 and grad 0 to 2, got act={act} and grad={grad}.")
+    bias = as_bias(b, x, dim) if b.numel() else None
+    from_output = act != bias_act_op.SWISH
+    formula = bias_act_op.Formula(act, grad, from_output, 1 / gain if gain else 0.0, alpha, gain, clamp, False)
+    if grad == 0:
+        return bias_act_op.evaluate(x, None, None, bias, dim, formula)
+    ref = companion(yref, "yref", x) if from_output else companion(xref, "xref", x)
+    return bias_act_op.evaluate(x, ref, companion(dy, "dy", x), None if from_output else bias, dim, formula)
+
+
+def upfirdn2d(
+    x: Tensor,
+    f: Tensor,
+    upx: int,
+    upy: int,
+    downx: int,
+    downy: int,
+    padx0: int,
+    padx1: int,
+    pady0: int,
+    pady1: int,
+    flip: bool,
+    gain: float,
+) -> Tensor:
+    check_image(x)
+    resampling = upfirdn2d_op.Resampling(upx, upy, downx, downy, padx0, padx1, pady0, pady1, flip, gain)
+    return upfirdn2d_op.evaluate(x, as_parameter(f, "the filter", x), resampling)

@@ -1,0 +1,1 @@
+"""The ops. Private: their public names are in `fusedops`."""

@@ -1,0 +1,125 @@
+"""Checks and conversions that the ops share. Nothing reaches a kernel without passing through here."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Sequence, Union
+
+import torch
+
+from fusedops import _native
+
+IntOrInts = Union[int, Sequence[int]]
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """Also a RuntimeError, which is what callers of the compiled extensions catch."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    """Also a RuntimeError, which is what callers of the compiled extensions catch."""
+
+
+def check_input(x: torch.Tensor, name: str = "x") -> None:
+    if not isinstance(x, torch.Tensor):
+        raise ArgumentTypeError(f"{name} must be a tensor, got {type(x).__name__}. Convert it with torch.as_tensor().")
+    if x.dtype not in _native.DTYPES:
+        raise ArgumentTypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}. Convert it with .float()."
+        )
+
+
+def check_image(x: torch.Tensor) -> None:
+    check_input(x)
+    if x.dim() != 4:
+        raise ArgumentError(f"x must have the shape [N, C, H, W], got {list(x.shape)}. Reshape it to four axes.")
+
+
+def as_parameter(value: torch.Tensor, name: str, x: torch.Tensor) -> torch.Tensor:
+    """Return a bias or filter in one of the two dtypes that the kernels read: float32, or that of x."""
+    check_input(value, name)
+    if value.device != x.device:
+        raise ArgumentError(f"{name} is on {value.device} but x is on {x.device}. Move it with .to(x.device).")
+    return value if value.dtype is x.dtype or value.dtype is torch.float32 else value.float()
+
+
+def as_bias(b: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
+    b = as_parameter(b, "the bias", x)
+    try:
+        length = x.shape[dim]
+    except (IndexError, TypeError):
+        raise ArgumentError(f"dim must name one of the {x.dim()} axes of x {list(x.shape)}, got {dim!r}.") from None
+    if b.shape != (length,):
+        raise ArgumentError(
+            f"the bias must have the shape [{length}] to match axis {dim} of x {list(x.shape)}, got {list(b.shape)}."
+        )
+    return b
+
+
+def as_clamp(clamp: float | None) -> float:
+    """Return the clamp as the kernels take it: negative for none."""
+    if clamp is None:
+        return -1.0
+    if not clamp >= 0:
+        raise ArgumentError(f"clamp must be at least 0, got {clamp}. Pass None for no clamp.")
+    return float(clamp)
+
+
+def wants_kernel(x: torch.Tensor, impl: str) -> bool:
+    if impl == "cuda":
+        return _native.serves(x)
+    if impl != "ref":
+        raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
+    return False
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """Return x in the dtype that it is computed in."""
+    return x if x.dtype is torch.float64 else x.float()
+
+
+def _integers(value: Any, name: str, lengths: tuple[int, ...], forms: str) -> tuple[int, ...]:
+    try:
+        items = tuple(map(operator.index, value if isinstance(value, (list, tuple)) else (value, value)))
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be {forms}, got {value!r}.") from None
+    if len(items) not in lengths:
+        raise ArgumentError(f"{name} must be {forms}, got {value!r}.")
+    return items
+
+
+def parse_factors(value: IntOrInts, name: str) -> tuple[int, int]:
+    """Return (x, y)."""
+    x, y = (value, value) if type(value) is int else _integers(value, name, (2,), "an integer or the integers [x, y]")
+    if x < 1 or y < 1:
+        raise ArgumentError(f"{name} must be at least 1, got {value!r}.")
+    return x, y
+
+
+def parse_factor(value: int, name: str) -> int:
+    """For ops that resample both axes alike."""
+    x, y = parse_factors(value, name)
+    if x != y:
+        raise ArgumentError(f"{name} must be one integer for both axes, got {value!r}.")
+    return x
+
+
+def parse_padding(value: IntOrInts) -> tuple[int, int, int, int]:
+    """Return (left, right, top, bottom)."""
+    if type(value) is int:
+        return value, value, value, value
+    p = _integers(value, "padding", (2, 4), "an integer, the integers [x, y], or [left, right, top, bottom]")
+    return (p[0], p[0], p[1], p[1]) if len(p) == 2 else (p[0], p[1], p[2], p[3])
+
+
+def filter_size(f: torch.Tensor | None) -> tuple[int, int]:
+    """Return (width, height). One axis of n taps stands for n x n, and None for a single 1."""
+    if f is None:
+        return 1, 1
+    shape = f.shape if isinstance(f, torch.Tensor) else None
+    if shape is None or len(shape) not in (1, 2) or 0 in shape:
+        found = type(f).__name__ if shape is None else f"the shape {list(shape)}"
+        raise ArgumentError(
+            f"a filter must be a non-empty tensor of one or two axes, got {found}. Make it with setup_filter()."
+        )
+    return shape[-1], shape[0]

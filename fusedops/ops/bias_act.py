@@ -1,0 +1,269 @@
+"""y = clip(gain * f(x + b), -clamp, clamp)."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops import _native
+from fusedops.ops.activations import ACTIVATIONS, BY_NUMBER
+from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, wants_kernel, widen
+
+LINEAR, RELU, LRELU, SWISH = (ACTIVATIONS[name].number for name in ("linear", "relu", "lrelu", "swish"))
+
+
+class Formula(NamedTuple):
+    """BiasActFormula of csrc/bias_act/bias_act.h, which explains the fields."""
+
+    activation: int
+    order: int
+    ref_is_output: bool
+    ref_scale: float
+    alpha: float
+    gain: float
+    clamp: float
+    keep_nan: bool
+
+
+def _along(b: Tensor, dim: int, like: Tensor) -> Tensor:
+    shape = [1] * like.dim()
+    shape[dim] = b.numel()
+    return b.to(like.dtype).reshape(shape)
+
+
+def _sum_channels(y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    others = [axis for axis in range(y.dim()) if axis != dim % y.dim()]
+    return (y.sum(others, dtype=torch.promote_types(y.dtype, dtype)) if others else y).to(dtype)
+
+
+def reference(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
+    """The function itself, computed in x's dtype."""
+    t = x if b is None else x + _along(b, dim, x)
+    y = BY_NUMBER[formula.activation].function(t, formula.alpha) * formula.gain
+    if formula.clamp >= 0:
+        # Unlike torch.clamp, this passes no gradient at exactly the limit. The kernel sees only y, and cannot either.
+        y = torch.where(y.abs() >= formula.clamp, y.detach().clamp(-formula.clamp, formula.clamp), y)
+    if not formula.keep_nan and (formula.clamp >= 0 or formula.activation == RELU):
+        y = y.masked_fill(y.isnan(), 0.0 if formula.activation == RELU else -formula.clamp)
+    return y
+
+
+def derivative_reference(
+    x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, formula: Formula
+) -> Tensor:
+    """What the kernel computes for orders 1 and 2."""
+    activation = BY_NUMBER[formula.activation]
+    result = widen(x)
+    ref = torch.zeros_like(result) if ref is None else widen(ref)
+    bias = 0 if b is None else _along(b, dim, result)
+    if formula.ref_is_output:
+        result, y = result + bias, ref
+        t = v = ref * formula.ref_scale
+    else:
+        t = ref + bias
+        v = activation.function(t, formula.alpha)
+        y = v * formula.gain
+    derivative = activation.first if formula.order == 1 else activation.second
+    result = result * formula.gain * (0 if derivative is None else derivative(t, v, formula.alpha))
+    if dy is not None:
+        result = result * dy
+    if formula.clamp >= 0:
+        result = result.masked_fill(~(y.abs() < formula.clamp), 0)
+    return result.to(x.dtype)
+
+
+def _laid_out_as(y: Tensor, strides: tuple[int, ...], tensor: Tensor) -> Tensor:
+    if tensor.stride() == strides or all(n == 1 or a == b for n, a, b in zip(y.shape, strides, tensor.stride())):
+        return tensor
+    return torch.empty_like(y).copy_(tensor)
+
+
+def launch(
+    x: Tensor,
+    ref: Tensor | None,
+    dy: Tensor | None,
+    b: Tensor | None,
+    dim: int,
+    formula: Formula,
+    sums: Tensor | None = None,
+) -> Tensor:
+    """Run the kernel on tensors of one shape and dtype. `sums`, if given, receives the result's sum per channel."""
+    # empty_like keeps a dense layout and tidies any other; whatever disagrees with it is copied.
+    y = torch.empty_like(x if ref is None else ref)
+    count = y.numel()
+    if count == 0:
+        if sums is not None:
+            sums.zero_()
+        return y
+    strides = y.stride()
+    per_channel = b if sums is None else sums
+    channels = 1 if per_channel is None else per_channel.numel()
+    shape = (_native.DTYPES[x.dtype], count, channels, count if channels == 1 else strides[dim])
+    workspace = None
+    if sums is not None:
+        workspace = x.new_empty(_native.query("bias_act_workspace_bytes", *shape), dtype=torch.uint8)
+    _native.launch(
+        "bias_act",
+        x,
+        y,
+        _laid_out_as(y, strides, x),
+        None if ref is None else _laid_out_as(y, strides, ref),
+        None if dy is None else _laid_out_as(y, strides, dy),
+        None if b is None else b.contiguous(),
+        b is not None and b.dtype is torch.float32,
+        sums,
+        sums is not None and sums.dtype is torch.float32,
+        workspace,
+        *shape,
+        *formula,
+    )
+    return y
+
+
+def evaluate(x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
+    """Any order on any device, for callers that bring their own autograd."""
+    if _native.serves(x):
+        return launch(x, ref, dy, b, dim, formula)
+    if formula.order == 0:
+        return reference(widen(x), b, dim, formula).to(x.dtype)
+    return derivative_reference(x, ref, dy, b, dim, formula)
+
+
+def _is_identity(formula: Formula) -> bool:
+    return formula.activation == LINEAR and formula.gain == 1 and formula.clamp < 0
+
+
+@functools.lru_cache(maxsize=256)
+def _derivative_formula(formula: Formula, order: int, dtype: torch.dtype) -> Formula:
+    clamp = formula.clamp
+    if formula.ref_is_output and clamp > 0 and dtype is not torch.float64:
+        # A clipped output holds the clamp as rounded to its dtype, which may be below the clamp itself.
+        clamp = torch.tensor(clamp, dtype=torch.float32, device="cpu").to(dtype).item()
+    return formula._replace(order=order, clamp=clamp)
+
+
+class _Site(NamedTuple):
+    """What the derivatives need to know of a forward call, besides its tensors."""
+
+    formula: Formula
+    dim: int
+    sums_dtype: torch.dtype | None  # None if the bias needs no gradient
+
+
+def _derivative(
+    order: int, x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, site: _Site
+) -> tuple[Tensor, Tensor | None]:
+    sums = None if site.sums_dtype is None else x.new_empty(x.shape[site.dim], dtype=site.sums_dtype)
+    return launch(x, ref, dy, b, site.dim, _derivative_formula(site.formula, order, x.dtype), sums), sums
+
+
+class _BiasAct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
+        y = launch(x, None, None, b, dim, formula)
+        ctx.call = (formula, dim, b.dtype if b is not None and b.requires_grad else None)
+        if not formula.ref_is_output:
+            ctx.save_for_backward(x, b)
+        elif formula.activation == LINEAR and formula.clamp < 0:
+            ctx.save_for_backward(None, None)  # Models go on to modify this output in place.
+        else:
+            ctx.save_for_backward(y, None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        site = _Site(*ctx.call)
+        ref, b = ctx.saved_tensors
+        if _is_identity(site.formula):
+            dx, db = dy, None if site.sums_dtype is None else _sum_channels(dy, site.dim, site.sums_dtype)
+        elif torch.is_grad_enabled():
+            dx, db = _Gradient.apply(dy, ref, b, site)
+        else:
+            dx, db = _derivative(1, dy, ref, None, b, site)
+        return dx, db, None, None
+
+
+class _Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, ref: Tensor | None, b: Tensor | None, site: _Site) -> tuple[Tensor, Any]:
+        ctx.site = site
+        ctx.curved = BY_NUMBER[site.formula.activation].second is not None
+        ctx.save_for_backward(dy if ctx.curved else None, ref, b)
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.dtype = dy.shape, dy.dtype
+        return _derivative(1, dy, ref, None, b, site)
+
+    @staticmethod
+    def backward(ctx: Any, ddx: Tensor | None, ddb: Tensor | None) -> tuple[Tensor | None, ...]:
+        dy, ref, b = ctx.saved_tensors
+        site: _Site = ctx.site._replace(sums_dtype=b.dtype if b is not None and b.requires_grad else None)
+        if ddb is not None:  # db is a sum of dx, so its gradient reaches every element of dx.
+            ddx = ddb.new_zeros(ctx.shape, dtype=ctx.dtype) if ddx is None else ddx
+            ddx = ddx + _along(ddb, site.dim, ddx)
+        if ddx is None:
+            return None, None, None, None
+        d_dy = d_x = d_b = None
+        if ctx.needs_input_grad[0]:
+            d_dy, _ = _Gradient.apply(ddx, ref, b, site._replace(sums_dtype=None))
+        if ctx.curved and torch.is_grad_enabled():  # A third derivative may follow, and autograd can find it.
+            d_x = derivative_reference(ddx, ref, dy, b, site.dim, site.formula._replace(order=2))
+            d_b = None if site.sums_dtype is None else _sum_channels(d_x, site.dim, site.sums_dtype)
+        elif ctx.curved:
+            d_x, d_b = _derivative(2, ddx, ref, dy, b, site)
+        return d_dy, d_x, d_b, None
+
+
+@functools.lru_cache(maxsize=256)
+def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float | None) -> Formula:
+    """Check the scalar arguments of `bias_act` and fill in their defaults."""
+    if act not in ACTIVATIONS:
+        raise ArgumentError(f"act must be one of {', '.join(ACTIVATIONS)}, got {act!r}.")
+    activation = ACTIVATIONS[act]
+    alpha = activation.alpha if alpha is None else float(alpha)
+    gain = activation.gain if gain is None else float(gain)
+    # Keeping the output instead of the input saves memory, since the next layer keeps it too. It is exact only where
+    # the slope is constant on each side of zero and the output's sign tells the side.
+    from_output = activation.second is None and (activation.number != LRELU or alpha >= 0)
+    return Formula(activation.number, 0, from_output, math.copysign(1, gain), alpha, gain, as_clamp(clamp), True)
+
+
+def bias_act(
+    x: Tensor,
+    b: Tensor | None = None,
+    dim: int = 1,
+    act: str = "linear",
+    alpha: float | None = None,
+    gain: float | None = None,
+    clamp: float | None = None,
+    impl: str = "cuda",
+) -> Tensor:
+    """Add the bias `b` along axis `dim`, apply `act`, multiply by `gain` and clip to plus or minus `clamp`.
+
+    `act` is linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus or swish. `alpha` is lrelu's slope (default 0.2).
+    `gain` defaults to sqrt(2) for relu, lrelu and swish, and to 1 otherwise. `impl="ref"` forces plain PyTorch.
+    The result has the dtype of x.
+    """
+    check_input(x)
+    formula = make_formula(act, alpha, gain, clamp)
+    kernel = wants_kernel(x, impl)
+    if b is not None:
+        b = as_bias(b, x, dim)
+    elif _is_identity(formula):
+        return x
+    if not kernel:
+        return reference(widen(x), b, dim, formula).to(x.dtype)
+    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
+        y: Tensor = _BiasAct.apply(x, b, dim, formula)
+        return y
+    return launch(x, None, None, b, dim, formula)
+
+
+def fused_leaky_relu(
+    input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = math.sqrt(2)
+) -> Tensor:
+    """Return scale * leaky_relu(input + bias), with the bias along axis 1."""
+    return bias_act(input, bias, 1, "lrelu", negative_slope, scale)

@@ -1,0 +1,55 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import host
+
+pytest.register_assert_rewrite("tests.helpers")
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _reproducible(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FUSEDOPS_STRICT", "1")  # A GPU test must not pass on the fallback.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(scope="session")
+def machine():
+    if sys.platform != "linux":
+        pytest.skip("the host stand-in needs Linux and g++")
+    return host.Machine(host.build())
+
+
+def _select(request, monkeypatch):
+    if request.param == "host":
+        request.getfixturevalue("machine").install(monkeypatch)
+    return torch.device("cuda" if request.param == "gpu" else "cpu")
+
+
+_KERNELS = [pytest.param("host", marks=pytest.mark.host), pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["reference", *_KERNELS])
+def device(request, monkeypatch):
+    """Runs a test on plain PyTorch, on the kernels compiled for the host, and on the GPU."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_KERNELS)
+def kernel_device(request, monkeypatch):
+    return _select(request, monkeypatch)

@@ -1,0 +1,75 @@
+"""The one tolerance table, and ways to lay a tensor out."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusedops._compat import TORCH_VERSION
+
+# Largest error allowed, as a share of the largest expected value: about two roundings in 16 bits, and a short sum's
+# worth in 32 and 64.
+TOLERANCE = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.float32: 3e-6, torch.float64: 1e-13}
+DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in TOLERANCE]
+LAYOUTS = ["contiguous", "channels_last", "misaligned", "sliced", "transposed"]
+
+needs_16_bit_cpu = pytest.mark.skipif(TORCH_VERSION < (2, 2), reason="this torch lacks 16-bit CPU ops")
+
+
+def assert_close(got, want, dtype=None):
+    assert got.shape == want.shape
+    if want.numel():
+        got_64, want = got.detach().cpu().double(), want.detach().cpu().double()
+        assert (got_64 - want).abs().max().item() <= TOLERANCE[dtype or got.dtype] * want.abs().max().item()
+
+
+def random(shape, dtype, device, layout="contiguous"):
+    """Normal values. Whatever lies between them in memory is NaN, so that reading it shows."""
+    values = torch.randn(shape).to(device=device, dtype=dtype)
+
+    def poison(*size):
+        return torch.full(size, float("nan")).to(device=device, dtype=dtype)
+
+    if layout == "channels_last":
+        order = [0, *range(2, len(shape)), 1]
+        return values.permute(order).contiguous().permute([order.index(axis) for axis in range(len(shape))])
+    if layout == "misaligned":
+        return poison(values.numel() + 2)[1:-1].view(shape).copy_(values)
+    if layout == "sliced":
+        return poison(*(size + 2 for size in shape))[(slice(1, -1),) * len(shape)].copy_(values)
+    if layout == "transposed":
+        return values.transpose(-1, -2).contiguous().transpose(-1, -2)
+    return values
+
+
+def exact(tensor):
+    """The same values as a float64 leaf on the CPU."""
+    return None if tensor is None else tensor.detach().cpu().double().requires_grad_(tensor.requires_grad)
+
+
+def derivatives(y, inputs, dy, ddx):
+    """y, its gradients, and the gradients of <dx, ddx> for dy and the inputs."""
+    dy = dy.detach().requires_grad_()
+    first = torch.autograd.grad(y, inputs, dy, create_graph=True)
+    second = torch.autograd.grad(first[0], [dy, *inputs], ddx, allow_unused=True)
+    return [y, *first, *(torch.zeros_like(x) if g is None else g for x, g in zip([dy, *inputs], second))]
+
+
+def python(*arguments, cwd=None, **environment):
+    """Run this environment's Python and return the finished process."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **{key: str(value) for key, value in environment.items()}},
+        capture_output=True,
+        encoding="utf-8",
+        check=False,
+    )
+
+
+def output_of(*arguments, **options):
+    result = python(*arguments, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()

@@ -1,0 +1,88 @@
+"""Compiles the real kernel sources for the CPU against the stand-in in this folder, and routes CPU tensors to them."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sysconfig
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from fusedops import _native
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+CSRC = ROOT / "csrc"
+CACHE = ROOT / "build" / "host"
+
+_FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-DPy_LIMITED_API=0x03070000"]
+# Makes every access call a hook in machine.cpp, with no sanitizer runtime.
+_GUARDS = [
+    "-fsanitize=kernel-address,alignment",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+]
+
+
+def _compile(source, csrc):
+    """Return the object file, named by the digest of the preprocessed text so that only what changed is rebuilt."""
+    command = [os.environ.get("CXX", "g++"), *_FLAGS, *(_GUARDS if source.suffix == ".cu" else [])]
+    includes = [f"-I{folder}" for folder in (HERE, csrc, sysconfig.get_paths()["include"])]
+    text = subprocess.check_output([*command, *includes, "-E", "-P", "-x", "c++", str(source)])
+    target = CACHE / f"{source.stem}-{hashlib.sha256(repr(command).encode() + text).hexdigest()[:16]}.o"
+    if not target.exists():
+        partial = target.with_suffix(".part")
+        subprocess.run([*command, "-c", "-x", "c++-cpp-output", "-", "-o", str(partial)], input=text, check=True)
+        partial.replace(target)
+    return str(target)
+
+
+def build(csrc=CSRC):
+    sources = [path for pattern in ("*.cu", "*.cpp") for path in csrc.rglob(pattern) if path.parent.name != "platform"]
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(str(CACHE / "lock")), ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(lambda source: _compile(source, csrc), [*sorted(sources), HERE / "machine.cpp"]))
+        names = "".join(Path(path).name for path in objects)
+        library = CACHE / f"{hashlib.sha256(names.encode()).hexdigest()[:16]}.so"
+        if not library.exists():
+            subprocess.run([os.environ.get("CXX", "g++"), "-shared", *objects, "-o", str(library)], check=True)
+    return library
+
+
+def _extent(tensor):
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+
+
+class Machine:
+    def __init__(self, library):
+        spec = importlib.util.spec_from_file_location("_C", str(library))
+        self.binary = importlib.util.module_from_spec(spec)
+        self._allow = ctypes.CDLL(str(library)).allow_tensors
+        self._lock = threading.Lock()
+        self.launches = []
+
+    def launch(self, name, x, *fields):
+        bounds = [address for field in fields if isinstance(field, torch.Tensor) for address in _extent(field)]
+        # Every launcher's first tensor is its output. Poison shows up whatever the kernel fails to write.
+        output = next(field for field in fields if isinstance(field, torch.Tensor))
+        if output is not x:
+            output.fill_(float("nan"))
+        with self._lock:
+            self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)
+            self.launches.append(name)
+            failure = getattr(self.binary, name)(0, 0, *fields)
+        if failure is not None:
+            raise RuntimeError(f"{name}: {failure}")
+
+    def install(self, monkeypatch):
+        self.launches.clear()
+        monkeypatch.setattr(_native, "serves", lambda x: True)
+        monkeypatch.setattr(_native, "launch", self.launch)
+        monkeypatch.setattr(_native, "_binary", self.binary)

@@ -1,0 +1,83 @@
+"""Makes torch's CUDAExtension and BuildExtension produce a module that owes nothing to torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension
+from torch.utils import cpp_extension
+
+from buildsys import ROOT, BuildError
+from buildsys.toolkit import Toolkit
+
+
+def repair_ninja_file(text: str) -> str:
+    """Undo two things in torch's ninja file: unescaped `$` in paths, and C++20 forced on nvcc under Windows."""
+    lines = []
+    for line in text.split("\n"):
+        if re.match(r"(cxx|nvcc|\w*flags) = ", line):
+            lines.append(line.replace("$", "$$").replace(" -std=c++20", ""))
+        else:
+            lines.append(re.sub(r"\$(?![ :])", "$$", line) if line.startswith("build ") else line)
+    return "\n".join(lines)
+
+
+def _write_ninja_file(path: str, text: str) -> None:
+    Path(path).write_text(repair_ninja_file(text), encoding="utf-8")  # ninja reads UTF-8 whatever the locale.
+
+
+def detach_from_torch(toolkit: Toolkit) -> None:
+    """Stop the build's torch from having an opinion: it may be a CPU, a ROCm or any CUDA build."""
+    quote = subprocess.list2cmdline if sys.platform == "win32" else lambda words: shlex.quote(words[0])
+    os.environ.setdefault("PYTORCH_NVCC", quote([str(toolkit.nvcc)]))
+    vars(cpp_extension).update(
+        CUDA_HOME=str(toolkit.nvcc.parents[1]),
+        IS_HIP_EXTENSION=False,
+        _check_cuda_version=lambda *_: None,
+        _maybe_write=_write_ninja_file,
+    )
+
+
+def configure(extension: Extension, toolkit: Toolkit) -> Extension:
+    """Replace every torch header and library that CUDAExtension added."""
+    nvcc = ["-std=c++17", "-O3", "-Xfatbin=-compress-all", *toolkit.host_flags, *toolkit.targets.flags()]
+    if sys.platform == "win32":
+        cxx, libraries, link = ["/std:c++17", "/O2", "/utf-8"], [], ["/Brepro"]
+    else:
+        cxx, libraries = ["-std=c++17", "-O2", "-g0"], ["rt", "dl", "pthread"]
+        # The static runtime stays hidden, or it would clash with the one that torch has loaded.
+        link = ["-Wl,--version-script=csrc/exports.map", "-Wl,--as-needed", "-s"]
+    vars(extension).update(
+        include_dirs=[str(ROOT / "csrc")],
+        library_dirs=[str(toolkit.library_dir)],
+        libraries=["cudart_static", *libraries],
+        # Set here and not through py_limited_api, which torch takes to mean Python 3.10.
+        define_macros=[("Py_LIMITED_API", "0x03070000")],
+        extra_compile_args={"cxx": cxx, "nvcc": nvcc},
+        extra_link_args=link,
+    )
+    return extension
+
+
+def command_for(toolkit: Toolkit) -> type:
+    class BuildWithoutTorch(cpp_extension.BuildExtension):  # type: ignore[misc]
+        def get_ext_filename(self, ext_name: str) -> str:
+            return os.path.join(*ext_name.split(".")) + (".pyd" if sys.platform == "win32" else ".abi3.so")
+
+        def run(self) -> None:
+            if not self.use_ninja:
+                raise BuildError("ninja was not found on PATH.", "run `pip install ninja` in this environment.")
+            shutil.rmtree(self.build_temp, ignore_errors=True)  # Under CPU torch, ninja does not track headers.
+            super().run()
+            record = {"line": toolkit.line, "toolkit": toolkit.version, **toolkit.targets._asdict()}
+            path = Path(self.get_ext_fullpath("fusedops._C")).with_name("_build.json")
+            path.write_text(json.dumps(record) + "\n", encoding="utf-8")
+
+    return BuildWithoutTorch

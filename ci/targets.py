@@ -1,0 +1,51 @@
+"""One cell of the release matrix: a line on a platform."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from typing import NamedTuple
+
+from buildsys import BuildError, matrix
+
+PURE = "pure"
+
+
+class Target(NamedTuple):
+    line: matrix.Line
+    platform: str  # "linux-x86_64"
+
+    @property
+    def is_linux(self) -> bool:
+        return self.platform.startswith("linux")
+
+    @property
+    def processor(self) -> str:
+        return self.platform.partition("-")[2]
+
+    @property
+    def glibc(self) -> str:
+        return self.line.glibc[self.processor]
+
+    @property
+    def platform_tag(self) -> str:
+        return f"manylinux_{self.glibc.replace('.', '_')}_{self.processor}" if self.is_linux else "win_amd64"
+
+
+def all_targets() -> list[Target]:
+    return [Target(line, name) for line in matrix.LINES.values() for name in line.platforms]
+
+
+def native_platform(in_container: bool = False) -> str:
+    processor = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
+    return f"{'linux' if in_container else sys.platform}-{processor}".replace("win32-x86_64", "windows-x64")
+
+
+def native_target(line: matrix.Line, in_container: bool = False) -> Target:
+    name = native_platform(in_container)
+    if name not in line.platforms:
+        raise BuildError(
+            f"{line.name} is built on {', '.join(line.platforms)}, and this machine is {name}.",
+            f"choose another line, or `{PURE}` for the wheel without kernels.",
+        )
+    return Target(line, name)

@@ -1,0 +1,78 @@
+"""The pinned compilers of a line, and the variables that make setup.py use them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path, PurePath
+
+from buildsys import BuildError, matrix, toolkit
+from ci import environments
+from ci.targets import Target
+
+
+def specs(target: Target) -> list[str]:
+    line, subdir = target.line, {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[target.processor]
+    # The sysroot decides which glibc the wheel needs. Unpinned, the solver takes the newest.
+    packages = [f"gxx_impl_{subdir}={line.gcc}", f"sysroot_{subdir}={target.glibc}"]
+    if line.nvcc_package:
+        packages += ["cuda-version={}.{}".format(*line.release), f"cuda-nvcc-impl={line.nvcc_package}"]
+        packages += ["cuda-cudart-dev", "cuda-cudart-static"]
+    return packages
+
+
+def install(target: Target, prefix: Path) -> None:
+    environments.install_conda_packages(prefix, specs(target))
+    # conda's gcc adds its own folder as an RPATH. Removing that afterwards would leave the path's text in the binary.
+    for file in prefix.glob("lib/gcc/*/*/specs"):
+        text = re.sub(rf"-rpath {re.escape(str(prefix))}/lib", "", file.read_text(encoding="utf-8"))
+        file.unlink()  # It may be a hard link into the package cache.
+        file.write_text(text, encoding="utf-8")
+
+
+def variables(target: Target, prefix: PurePath) -> dict[str, str]:
+    gcc, gxx = (str(prefix / "bin" / f"{target.processor}-conda-linux-gnu-{name}") for name in ("gcc", "g++"))
+    link = shlex.join([gxx, "-shared"])
+    return {
+        "TORCH_CUDA_ARCH_LIST": target.line.architectures,
+        "FUSEDOPS_PURE": "0",
+        **({"CUDA_HOME": str(prefix)} if target.line.nvcc_package else {}),
+        **{"CC": gcc, "CXX": gxx, "CUDAHOSTCXX": gxx, "LDSHARED": link, "LDCXXSHARED": link},
+        # Set, these replace the flags that Python was built with, which name its own folders.
+        **{"CFLAGS": "-DNDEBUG", "CXXFLAGS": "-DNDEBUG", "CPPFLAGS": "", "LDFLAGS": ""},
+    }
+
+
+def _require_installed_toolkit(line: matrix.Line) -> None:
+    nvcc, version = toolkit.find_nvcc()
+    if not version.startswith("{}.{}.".format(*line.release)):
+        raise BuildError(
+            f"{line.name} is built here with an installed CUDA {line.toolkit}, and {nvcc} is {version}.",
+            "point CUDA_HOME at that toolkit, or on Linux add --container.",
+        )
+
+
+def prepare(target: Target) -> dict[str, str]:
+    """Get the toolchain onto this machine, and return the build's variables."""
+    if not target.is_linux or not target.line.nvcc_package:
+        _require_installed_toolkit(target.line)
+    if not target.is_linux:
+        return {"TORCH_CUDA_ARCH_LIST": target.line.architectures, "FUSEDOPS_PURE": "0", "DISTUTILS_USE_SDK": "1"}
+    if re.search(r"[^\w@%+=,./-]", str(environments.cache_root())):
+        raise BuildError(
+            f"the cache is {environments.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
+            "set FUSEDOPS_CACHE to a plainer folder.",
+        )
+    prefix = environments.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(target, folder))
+    return variables(target, prefix)
+
+
+def cuobjdump(target: Target) -> Path:
+    """One that knows the line's architectures: each release forgets old ones, and cannot know later ones."""
+    if sys.platform == "win32":
+        return Path(os.environ["CUDA_PATH"], "bin", "cuobjdump.exe")
+    packaged = (line for line in matrix.LINES.values() if line.nvcc_package and line.release >= target.line.release)
+    version = "{}.{}".format(*min(line.release for line in packaged))
+    return environments.conda_prefix(f"cuobjdump-{version}", f"cuda-cuobjdump={version}") / "bin" / "cuobjdump"

@@ -1,0 +1,93 @@
+"""From the sources to an audited, smoke-tested wheel."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from buildsys import PURE_SWITCH, ROOT
+from ci import container, environments, toolchain
+from ci.environments import python_of
+from ci.shell import run, step
+from ci.targets import PURE, Target
+
+WHEELHOUSE = ROOT / "wheelhouse"
+
+
+def _source_date() -> dict[str, str]:
+    """Date the files in the wheel by the commit, so that a rebuild gives the same bytes."""
+    if "SOURCE_DATE_EPOCH" in os.environ or not shutil.which("git"):
+        return {}
+    result = subprocess.run(["git", "log", "-1", "--format=%ct"], cwd=ROOT, capture_output=True, text=True, check=False)
+    return {"SOURCE_DATE_EPOCH": result.stdout.strip()} if result.stdout.strip().isdigit() else {}
+
+
+def _run_tool(module: str, *arguments: str | Path, env: dict[str, str] | None = None, show: str | None = None) -> None:
+    tools = environments.tools()
+    variables = {"PATH": environments.path_with(environments.scripts(tools)), **_source_date(), **(env or {})}
+    run(python_of(tools), "-m", module, *arguments, cwd=ROOT, env=variables, show=show)
+
+
+def _build_sdist(scratch: Path) -> Path:
+    _run_tool("build", "--sdist", "--no-isolation", "--outdir", scratch, ROOT, show="Successfully")
+    return next(scratch.glob("*.tar.gz"))
+
+
+def _build_here(sdist: Path, target: Target | None, scratch: Path) -> Path:
+    variables = toolchain.prepare(target) if target else {PURE_SWITCH: "1"}
+    with tarfile.open(sdist) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(scratch / "source")
+    source = next((scratch / "source").iterdir())
+    with step(f"Compiling for {target.line.architectures}" if target else "Packing"):
+        arguments = ["--wheel", "--no-isolation", "--outdir", str(scratch / "raw")]
+        _run_tool("build", *arguments, source, env={**variables, "PYTHONUNBUFFERED": "1"}, show="[")
+    wheel = next((scratch / "raw").glob("*.whl"))
+    if target is None or not target.is_linux:
+        return wheel
+    with step("Tagging with auditwheel"):
+        options = ["--plat", target.platform_tag, "--only-plat", "--wheel-dir", str(scratch / "repaired")]
+        _run_tool("auditwheel", "repair", *options, wheel, show="ERROR")
+    return next((scratch / "repaired").glob("*.whl"))
+
+
+@contextmanager
+def installed(wheel: Path, name: str, *borrow: Path) -> Iterator[Path]:
+    """A new environment that has the wheel, the torch of the matrix's environment `name`, and `borrow`'s packages."""
+    torch = environments.torch_environment(name)
+    with tempfile.TemporaryDirectory() as folder:
+        environments.make_venv(Path(folder), environments.interpreter(name), [torch, *borrow])
+        environments.pip_install(Path(folder), "--no-index", "--ignore-installed", "--no-deps", wheel)
+        yield Path(folder)
+
+
+def build(target: Target | None, folder: Path = WHEELHOUSE, engine: str | None = None) -> Path:
+    """Build `target`, or the pure wheel and the sdist for None. Only what passes every check reaches `folder`."""
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        sdist = _build_sdist(scratch)
+        if target and engine:
+            with step(f"Building in a container with {engine}"):
+                variables = container.variables(target, engine)
+                _run_tool("cibuildwheel", *container.arguments(target), "--output-dir", scratch, ROOT, env=variables)
+            wheel = next(scratch.glob("*.whl"))
+        else:
+            wheel = _build_here(sdist, target, scratch)
+        with step("Auditing"):
+            _run_tool("ci.audit", wheel, *([target.line.name, target.platform] if target else [PURE]))
+            if target is None:
+                _run_tool("twine", "check", "--strict", sdist)
+        # With Docker on a Mac or on Windows, the wheel is for another system than this one.
+        if not engine or container.is_native():
+            with step("Smoke-testing in a clean environment"), installed(wheel, "current") as clean:
+                run(python_of(clean), "-I", ROOT / "ci" / "smoke_test.py", env={"PATH": "", "FUSEDOPS_STRICT": "1"})
+        folder.mkdir(parents=True, exist_ok=True)
+        if target is None:
+            shutil.copy(sdist, folder)
+        return Path(shutil.copy(wheel, folder))

@@ -67,7 +67,7 @@ def configure(extension: Extension, toolkit: Toolkit) -> Extension:
 
 
 def command_for(toolkit: Toolkit) -> type:
-    class BuildWithoutTorch(cpp_extension.BuildExtension):  # type: ignore[misc]
+    class BuildWithoutTorch(cpp_extension.BuildExtension):
         def get_ext_filename(self, ext_name: str) -> str:
             return os.path.join(*ext_name.split(".")) + (".pyd" if sys.platform == "win32" else ".abi3.so")
 

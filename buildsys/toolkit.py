@@ -74,10 +74,11 @@ def _explain(output: str, nvcc: str) -> BuildError:
     """Name the cause of a failed trial compilation."""
     rejected = re.search(r"unsupported (GNU|clang|Microsoft Visual Studio) version[^\n]*", output)
     if rejected:
-        limit = re.search(r"later than (\d+)", rejected.group())
+        verdict = rejected.group().split(" The nvcc")[0]
+        limit = re.search(r"later than (\d+)", verdict)
         example = f" (for example CC=gcc-{limit.group(1)} CXX=g++-{limit.group(1)})" if limit else ""
         return BuildError(
-            f"{nvcc} rejects the host compiler {_host_compiler() or 'on PATH'}: {rejected.group().split(' The nvcc')[0]}",
+            f"{nvcc} rejects the host compiler {_host_compiler() or 'on PATH'}: {verdict}",
             f"set CC and CXX to a compiler that it supports{example}, or {_MANAGED}.",
         )
     header = re.search(
@@ -97,7 +98,7 @@ def _try_compiling(nvcc: Path, flags: list[str], description: str) -> str:
     """Return nvcc's verbose log, which names the toolkit's real folders even if `nvcc` is a wrapper script."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trial.cu").write_text("#include <cuda_runtime.h>\n__global__ void trial() {}\n")
-        command = [nvcc, *flags, "-std=c++17", "-c", "trial.cu", "-o", "trial.o"]
+        command = [str(nvcc), *flags, "-std=c++17", "-c", "trial.cu", "-o", "trial.o"]
         succeeded, output = _run(*command, cwd=folder)
         if not succeeded:
             raise _explain(output, description)

@@ -62,7 +62,7 @@ def path_with(*folders: Path) -> str:
 
 
 def pip_install(environment: Path, *arguments: str | Path) -> None:
-    run(python_of(environment), "-m", "pip", "install", "--disable-pip-version-check", *arguments, show="Collecting")
+    run(python_of(environment), "-m", "pip", "install", "--disable-pip-version-check", *arguments, show="Downloading")
 
 
 def _site_packages(environment: Path) -> Path:
@@ -90,7 +90,7 @@ def install_conda_packages(prefix: Path, specs: Sequence[str]) -> None:
         try:
             import ensurepip  # noqa: F401
         except ImportError:
-            run(sys.executable, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Collecting")
+            run(sys.executable, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Downloading")
         else:
             make_venv(folder, Path(sys.executable))
             pip_install(folder, "--target", folder / "packages", _RATTLER)

@@ -1,5 +1,7 @@
 """Check style and types: ruff, mypy and clang-format, and actionlint, zizmor and shellcheck for the automation."""
 
+from pathlib import Path
+
 import entry  # noqa: F401
 
 from buildsys import ROOT
@@ -13,17 +15,18 @@ def main() -> None:
     folders, suffixes = (ROOT / "csrc", ROOT / "tests" / "host"), (".cpp", ".cu", ".cuh", ".h")
     native = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
     workflows = sorted((ROOT / ".github" / "workflows").glob("*.yml"))
-    for program, *arguments in (
-        (tools / "ruff", "check"),
-        (tools / "ruff", "format", "--check"),
-        (tools / "mypy",),
-        (tools / "clang-format", "--dry-run", "--Werror", *native),
-        (checkers / "actionlint", *workflows),  # It runs shellcheck on every `run:` too.
-        (tools / "zizmor", "--offline", "--quiet", *workflows),
-        (checkers / "shellcheck", ".ci/run"),
-    ):
-        with step(program.name):
-            run(program, *map(str, arguments), cwd=ROOT, env={"PATH": environments.path_with(checkers)})
+    checks: list[list[str | Path]] = [
+        [tools / "ruff", "check"],
+        [tools / "ruff", "format", "--check"],
+        [tools / "mypy"],
+        [tools / "clang-format", "--dry-run", "--Werror", *native],
+        [checkers / "actionlint", *workflows],  # It runs shellcheck on every `run:` too.
+        [tools / "zizmor", "--offline", "--quiet", *workflows],
+        [checkers / "shellcheck", ".ci/run"],
+    ]
+    for program, *arguments in checks:
+        with step(Path(program).name):
+            run(program, *arguments, cwd=ROOT, env={"PATH": environments.path_with(checkers)})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -17,6 +18,11 @@ def step(title: str) -> Iterator[None]:
     start = time.monotonic()
     yield
     print(f"    done in {time.monotonic() - start:.0f} s", flush=True)
+
+
+def _shorten(line: str) -> str:
+    compiled = re.match(r"(\[\d+/\d+\]) .* -c \S*?(csrc\S+)", line)  # One of ninja's commands.
+    return " ".join(compiled.groups()) if compiled else line[:110]
 
 
 def run(
@@ -37,8 +43,8 @@ def run(
         for raw in process.stdout or ():
             line = raw.decode(errors="replace").rstrip()
             hidden.append(line)
-            if show and line.startswith(show):
-                print(f"    {line[:110]}", flush=True)
+            if show and line.lstrip().startswith(show):
+                print(f"    {_shorten(line.strip())}", flush=True)
     if process.returncode:
         print("\n".join(hidden), flush=True)
         raise SystemExit(f"fusedops: `{shlex.join(words)}` failed with status {process.returncode}; see above.")

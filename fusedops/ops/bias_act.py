@@ -128,9 +128,12 @@ def evaluate(x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None,
     """Any order on any device, for callers that bring their own autograd."""
     if _native.serves(x):
         return launch(x, ref, dy, b, dim, formula)
-    if formula.order == 0:
-        return reference(widen(x), b, dim, formula).to(x.dtype)
-    return derivative_reference(x, ref, dy, b, dim, formula)
+    y = (
+        reference(widen(x), b, dim, formula)
+        if formula.order == 0
+        else derivative_reference(x, ref, dy, b, dim, formula)
+    )
+    return torch.empty_like(x).copy_(y)
 
 
 def _is_identity(formula: Formula) -> bool:

@@ -66,7 +66,6 @@ class Machine:
         self.binary = importlib.util.module_from_spec(spec)
         self._allow = ctypes.CDLL(str(library)).allow_tensors
         self._lock = threading.Lock()
-        self.launches = []
 
     def launch(self, name, x, *fields):
         bounds = [address for field in fields if isinstance(field, torch.Tensor) for address in _extent(field)]
@@ -76,13 +75,11 @@ class Machine:
             output.fill_(float("nan"))
         with self._lock:
             self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)
-            self.launches.append(name)
             failure = getattr(self.binary, name)(0, 0, *fields)
         if failure is not None:
             raise RuntimeError(f"{name}: {failure}")
 
     def install(self, monkeypatch):
-        self.launches.clear()
         monkeypatch.setattr(_native, "serves", lambda x: True)
         monkeypatch.setattr(_native, "launch", self.launch)
         monkeypatch.setattr(_native, "_binary", self.binary)

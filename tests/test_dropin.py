@@ -1,0 +1,133 @@
+import hashlib
+import os
+import signal
+import sys
+from types import ModuleType
+
+import pytest
+
+from fusedops.dropin import loaders, sources
+from tests import repositories
+from tests.helpers import output_of, python
+
+RUN = ("-m", "fusedops", "run")
+
+USE_BOTH = """
+import multiprocessing, sys
+
+def use(results=None):
+    import torch
+    from op import fused
+    from torch_utils import custom_ops
+
+    x, none = torch.tensor([[-1.0, 2.0]]), torch.empty(0)
+    plugin = custom_ops.get_plugin(
+        module_name="bias_act_plugin", sources=["bias_act.cpp", "bias_act.cu"], source_dir="torch_utils/ops"
+    )
+    assert plugin is __import__("bias_act_plugin") and not torch.cuda.is_initialized()
+    first = fused.fused_bias_act(x, none, none, 3, 0, 0.5, 2)
+    print(first.tolist(), plugin.bias_act(x, none, none, none, none, 0, 1, 2, 0, 3, -1).abs().tolist(), flush=True)
+
+if __name__ == "__main__":
+    if "activate" in sys.argv:
+        import torch.utils.cpp_extension, fusedops
+        fusedops.activate()
+        fusedops.activate()
+    use()
+    worker = multiprocessing.get_context("spawn").Process(target=use)
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
+"""
+
+
+@pytest.mark.parametrize("command", [(*RUN, "train.py"), (*RUN, "-m", "train"), ("train.py", "activate")], ids=" ".join)
+def test_served_in_the_process_and_its_workers_with_no_compiler(tmp_path, command):
+    checkout = repositories.make(tmp_path / "my répo", {"train.py": USE_BOTH})
+    cache = tmp_path / "cache"
+    output = output_of(*command, cwd=checkout, PATH="", TORCH_EXTENSIONS_DIR=cache)
+    assert [line for line in output.splitlines() if line.startswith("[")] == ["[[-1.0, 4.0]] [[0.0, 6.0]]"] * 2
+    assert not cache.exists()
+
+
+def test_importing_and_activating_load_no_torch():
+    script = "import sys, fusedops; fusedops.activate(); print('torch' in sys.modules, 'fusedops._C' in sys.modules)"
+    assert output_of("-c", script) == "False False"
+
+
+def test_arguments_and_exit_code_pass_through(tmp_path):
+    repositories.write(tmp_path, {"a b.py": "import sys; print(sys.argv[1:]); sys.exit(7)"})
+    result = python(*RUN, "a b.py", "--help", "$HOME;", "--", "", cwd=tmp_path)
+    assert (result.returncode, result.stdout.strip()) == (7, "['--help', '$HOME;', '--', '']")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_signals_pass_through():
+    assert python(*RUN, "-c", "import os; os.kill(os.getpid(), 15)").returncode == -signal.SIGTERM
+
+
+def test_an_existing_sitecustomize_still_runs(tmp_path):
+    repositories.write(tmp_path, {"sitecustomize.py": "MINE = 42"})
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    script = "import sitecustomize, sys; print(sitecustomize.MINE, 'fusedops.dropin' in sys.modules)"
+    assert output_of(*RUN, "-c", script, PYTHONPATH=path) == "42 True"
+
+
+def test_a_missing_script_is_explained():
+    result = python(*RUN, "trian.py")
+    assert result.returncode == 127
+    assert "'trian.py' is neither a file" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"int a=1;",
+        b"\xef\xbb\xbfint a = 1;\r\n",
+        b"/* two\nlines */ int a = 1; // caf\xe9\n",
+        b"// /* not opened\nint \\\r\n\ta = 1;",
+    ],
+)
+def test_the_digest_ignores_only_presentation(text):
+    assert sources.digest(text) == hashlib.sha256(b"inta=1;").hexdigest()[:16]
+    assert sources.digest(text.replace(b"1", b"2")) != sources.digest(text)
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """torch's loader, patched, in a made-up checkout. The real build is replaced by the word "compiled"."""
+    known = [e._replace(sources=dict(e.sources), headers=dict(e.headers)) for e in sources.EXTENSIONS]
+    monkeypatch.setattr(sources, "EXTENSIONS", known)
+    monkeypatch.setattr(loaders, "_refused", set())
+    monkeypatch.setitem(sys.modules, "bias_act_plugin", None)
+    monkeypatch.chdir(repositories.make(tmp_path) / "torch_utils" / "ops")
+    exec(repositories.REGISTER, {})
+    module = ModuleType("cpp_extension")
+    module.load = lambda *args, **kwargs: "compiled"
+    loaders.patch_torch_loader(module)
+    return module.load
+
+
+BIAS_ACT = ("bias_act_plugin", ["bias_act.cpp", "bias_act.cu"])
+
+
+@pytest.mark.parametrize("name", ["bias_act.cu", "bias_act.h"])
+def test_a_modified_file_is_named_and_compiled_until_trusted(load, monkeypatch, name):
+    assert load(*BIAS_ACT).__name__ == "bias_act_plugin"
+    with open(name, "a") as file:
+        file.write("int more;")
+    with pytest.warns(RuntimeWarning, match=f"{name} differs.*FUSEDOPS_TRUST=bias_act_plugin"):
+        assert load(*BIAS_ACT) == "compiled"
+    monkeypatch.setenv("FUSEDOPS_TRUST", "fused,bias_act_plugin")
+    assert load(*BIAS_ACT).__name__ == "bias_act_plugin"
+
+
+def test_an_added_source_is_a_modification(load):
+    with pytest.warns(RuntimeWarning, match=r"extra\.cu is not one of its files"):
+        assert load(BIAS_ACT[0], [*BIAS_ACT[1], "extra.cu"]) == "compiled"
+
+
+@pytest.mark.filterwarnings("error")
+def test_unknown_extensions_build_as_before(load):
+    assert load("nvdiffrast", ["rasterize.cu"]) == "compiled"
+    assert load(name="fused", sources="someone_elses.cpp") == "compiled"

@@ -32,7 +32,7 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     if is_pure():
         return []
     toolkit.find_working()
-    return ["torch", "ninja"]
+    return ["torch>=2.4", "ninja"]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -17,20 +17,33 @@ from torch.utils import cpp_extension
 from buildsys import ROOT, BuildError
 from buildsys.toolkit import Toolkit
 
+_ROOT_MARK = "@ROOT@"
 
-def repair_ninja_file(text: str) -> str:
-    """Undo two things in torch's ninja file: unescaped `$` in paths, and C++20 forced on nvcc under Windows."""
+
+def repair_ninja_file(text: str, root: str, relative_root: str, windows: bool) -> str:
+    """Make torch's ninja file safe for any folder name, and undo the C++20 that it forces on nvcc under Windows.
+
+    torch leaves `$` unescaped, and nvcc passes its arguments through a shell once more. So nvcc is given no path but
+    those within the project, relative to the build folder.
+    """
+    written_root = (root.replace(":", "$:") if windows else root).replace(" ", "$ ")
     lines = []
     for line in text.split("\n"):
-        if re.match(r"(cxx|nvcc|\w*flags) = ", line):
-            lines.append(line.replace("$", "$$").replace(" -std=c++20", ""))
+        if line.startswith("build "):
+            lines.append(line.replace(written_root, relative_root))
+        elif line.startswith("cuda_cflags = ") and not windows:  # Only Python's include folders and macros.
+            lines.append("cuda_cflags =")
+        elif re.match(r"(cxx|nvcc|\w*flags) = ", line):
+            lines.append(line.replace("$", "$$").replace(" -std=c++20", "").replace(_ROOT_MARK, relative_root))
         else:
-            lines.append(re.sub(r"\$(?![ :])", "$$", line) if line.startswith("build ") else line)
+            lines.append(line)
     return "\n".join(lines)
 
 
 def _write_ninja_file(path: str, text: str) -> None:
-    Path(path).write_text(repair_ninja_file(text), encoding="utf-8")  # ninja reads UTF-8 whatever the locale.
+    relative_root = os.path.relpath(ROOT, os.path.realpath(os.path.dirname(path)))
+    repaired = repair_ninja_file(text, str(ROOT), relative_root, sys.platform == "win32")
+    Path(path).write_text(repaired, encoding="utf-8")  # ninja reads UTF-8 whatever the locale.
 
 
 def detach_from_torch(toolkit: Toolkit) -> None:
@@ -55,12 +68,12 @@ def configure(extension: Extension, toolkit: Toolkit) -> Extension:
         # The static runtime stays hidden, or it would clash with the one that torch has loaded.
         link = ["-Wl,--version-script=csrc/exports.map", "-Wl,--as-needed", "-s"]
     vars(extension).update(
-        include_dirs=[str(ROOT / "csrc")],
+        include_dirs=[],
         library_dirs=[str(toolkit.library_dir)],
         libraries=["cudart_static", *libraries],
         # Set here and not through py_limited_api, which torch takes to mean Python 3.10.
         define_macros=[("Py_LIMITED_API", "0x03070000")],
-        extra_compile_args={"cxx": cxx, "nvcc": nvcc},
+        extra_compile_args={"cxx": [*cxx, f"-I{_ROOT_MARK}/csrc"], "nvcc": [*nvcc, f"-I{_ROOT_MARK}/csrc"]},
         extra_link_args=link,
     )
     return extension

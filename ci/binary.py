@@ -37,7 +37,7 @@ def _read_pe(path: Path) -> Binary:
     pe = pefile.PE(data=path.read_bytes())
     exports = pe.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(pe, "DIRECTORY_ENTRY_EXPORT") else []
     return Binary(
-        "x64" if pe.FILE_HEADER.Machine == pefile.MACHINE_TYPE["IMAGE_FILE_MACHINE_AMD64"] else "not x64",
+        pefile.MACHINE_TYPE[pe.FILE_HEADER.Machine].rpartition("_")[2].lower().replace("amd64", "x64"),
         [entry.dll.decode().lower() for entry in getattr(pe, "DIRECTORY_ENTRY_IMPORT", [])],
         [],
         [(symbol.name or b"?").decode() for symbol in exports],

@@ -79,7 +79,7 @@ def make_venv(folder: Path, python: Path, borrow: Sequence[Path] = ()) -> None:
 def _venv(name: str, python: Path, requirements: Sequence[str], borrow: Sequence[Path] = ()) -> Path:
     def make(folder: Path) -> None:
         make_venv(folder, python, borrow)
-        pip_install(folder, *requirements)
+        pip_install(folder, "--constraint", ROOT / "ci" / "constraints.txt", *requirements)
 
     return cached(name, (python, requirements, borrow), make)
 

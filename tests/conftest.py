@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 
 import pytest
@@ -14,8 +15,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+# The build scripts need the tools of ci/requirements.txt, which only the "current" environment has.
+collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cibuildwheel") else ["tooling"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping if there is no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
+        if config.getoption("--require-gpu"):
+            raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -9,7 +9,7 @@
 #include "common/integer.cuh"
 
 namespace fusedops {
-namespace {
+inline namespace bias_act_kernels {
 
 constexpr int kThreads = 256;
 // Packs that a thread loads from each tensor before it uses the first.
@@ -284,7 +284,7 @@ Status run(const BiasActParams& params, Stream stream) {
   return status || !params.sums ? status : finish_sums<T>(params, layout, stream);
 }
 
-}  // namespace
+}  // namespace bias_act_kernels
 
 int64_t bias_act_workspace_bytes(const BiasActShape& shape) {
   int64_t bytes = 0;

@@ -4,11 +4,11 @@
 #include "platform/launch.cuh"
 
 namespace fusedops {
-namespace {
+inline namespace device_probe {
 
 __global__ void probe_kernel() {}
 
-}  // namespace
+}  // namespace device_probe
 
 Status use_device(int device) {
   int current = -1;

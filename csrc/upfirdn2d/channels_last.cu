@@ -7,7 +7,7 @@
 #include "upfirdn2d/taps.cuh"
 
 namespace fusedops {
-namespace {
+inline namespace channels_last {
 
 constexpr int kPixelWords = 16, kPixelPacks = kPixelWords / 4;
 constexpr int kPatchesPerSide = 4;
@@ -132,7 +132,7 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return true;
 }
 
-}  // namespace
+}  // namespace channels_last
 
 bool try_channels_last(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return with_tuned_dtype(params.dtype, [&](auto element) {

@@ -7,7 +7,7 @@
 #include "upfirdn2d/taps.cuh"
 
 namespace fusedops {
-namespace {
+inline namespace general {
 
 constexpr int kMaxThreads = 256;
 // Outputs of one column that a thread makes together. They are `up` rows apart, so they use the same taps.
@@ -166,7 +166,7 @@ Status run(const Upfirdn2dParams& params, Stream stream) {
   return launch(direct_kernel<T>, job.grid.blocks, kMaxThreads, 0, stream, job);
 }
 
-}  // namespace
+}  // namespace general
 
 Status run_general(const Upfirdn2dParams& params, Stream stream) {
   return with_dtype(params.dtype, [&](auto element) { return run<decltype(element)>(params, stream); });

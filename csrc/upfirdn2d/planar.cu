@@ -7,7 +7,7 @@
 #include "upfirdn2d/taps.cuh"
 
 namespace fusedops {
-namespace {
+inline namespace planar {
 
 constexpr int kMaxThreads = 256;
 // As many 16-bit packs as fit in flight in the 80 registers that leave room for three blocks.
@@ -219,7 +219,7 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
 using Up12 = Axis<2, 1, 12>;
 using Down12 = Axis<1, 2, 12>;
 
-}  // namespace
+}  // namespace planar
 
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return with_tuned_dtype(params.dtype, [&](auto element) {

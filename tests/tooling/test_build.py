@@ -1,0 +1,159 @@
+"""The build as a user drives it, with the real cu121 toolchain wherever a compiler is needed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from buildsys import ROOT, BuildError, extension, matrix, toolkit, version
+from ci import environments, targets, toolchain
+from tests.helpers import output_of, python
+
+BUILD = ("-m", "build", "--no-isolation")
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    variables = toolchain.prepare(targets.native_target(matrix.LINES["cu121"]))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return variables
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "my résearch $HOME"
+    for name in ("buildsys", "ci", "csrc", "fusedops"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def test_a_working_toolkit(pinned, monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    found = toolkit.find_working()
+    assert (found.line, found.version) == ("cu121", "12.1.105")
+    assert found.targets == (["5.0", "6.0", "7.0", "7.5", "8.0", "8.6", "9.0"], ["9.0"])
+
+
+def test_no_nvcc(monkeypatch, tmp_path):
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(toolkit, "DEFAULT_HOME", tmp_path)
+    with pytest.raises(BuildError, match=r"nvcc was not found on PATH.*\n.*build_wheel\.py.*FUSEDOPS_PURE=1"):
+        toolkit.find_working()
+
+
+def test_a_gcc_that_nvcc_rejects(pinned, monkeypatch):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-U__GNUC__ -D__GNUC__=99")
+    with pytest.raises(BuildError, match=r"rejects the host compiler .*unsupported GNU version.*\n.*CXX=g\+\+-12"):
+        toolkit.find_working()
+
+
+def test_a_missing_header(pinned, monkeypatch, tmp_path):
+    (tmp_path / "bin").mkdir()
+    shutil.copy(os.path.join(pinned["CUDA_HOME"], "bin", "nvcc"), tmp_path / "bin")  # Alone, it finds no headers.
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CPATH", "")
+    with pytest.raises(BuildError, match=r"cannot find the header cuda_runtime\.h\.\n.*cuda-cudart-dev"):
+        toolkit.find_working()
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"CUDA_HOME": "/nowhere"}, "nvcc was not found in /nowhere"),
+        ({"TORCH_CUDA_ARCH_LIST": "12.0"}, "asks for 12.0"),
+    ],
+)
+def test_a_bad_setup_gives_one_message_and_no_wheel(pinned, checkout, variables, message):
+    result = python(*BUILD, "--wheel", cwd=checkout, **variables)
+    assert result.returncode != 0
+    assert (result.stdout + result.stderr).count(message) == 1
+    assert "Traceback" not in result.stdout + result.stderr
+    assert not list(checkout.glob("dist/*"))
+
+
+def test_the_pure_wheel_and_the_sdist_need_no_toolkit(checkout):
+    output_of(*BUILD, cwd=checkout, FUSEDOPS_PURE=1, CUDA_HOME="/nowhere")
+    with zipfile.ZipFile(checkout / "dist" / f"fusedops-{version()}-py3-none-any.whl") as wheel:
+        assert "fusedops/dropin/startup/sitecustomize.py" in wheel.namelist()
+    with tarfile.open(checkout / "dist" / f"fusedops-{version()}.tar.gz") as sdist:
+        assert f"fusedops-{version()}/csrc/exports.map" in sdist.getnames()
+
+
+def test_an_awkward_folder_and_another_torch_give_the_same_bytes(pinned, checkout, tmp_path):
+    # The kernels are what takes the time, and the binding links without them.
+    for source in checkout.glob("csrc/*/*.cu"):
+        if source.parent.name != "platform":
+            source.unlink()
+    plain = shutil.copytree(checkout, tmp_path / "plain")
+    wheels = []
+    for folder, cuda in ((checkout, "99.0"), (plain, None)):
+        script = f"import runpy, torch; torch.version.cuda = {cuda!r}; runpy.run_path('setup.py', run_name='__main__')"
+        output_of("-c", script, "bdist_wheel", cwd=folder, TORCH_CUDA_ARCH_LIST="7.5,Hopper", SOURCE_DATE_EPOCH=10**9)
+        wheels += folder.glob(f"dist/fusedops_cu121-{version()}-cp37-abi3-linux_*.whl")
+    assert wheels[0].read_bytes() == wheels[1].read_bytes()
+    with zipfile.ZipFile(wheels[0]) as wheel:
+        assert b'"machine_code": ["7.5", "9.0"], "ptx": ["9.0"]' in wheel.read("fusedops/_build.json")
+        assert b"libtorch" not in wheel.read("fusedops/_C.abi3.so")
+
+
+def test_no_kernel_is_in_an_anonymous_namespace():
+    """nvcc names those after the file's absolute path, so that builds in two folders would differ."""
+    assert [path.name for path in ROOT.glob("csrc/**/*.cu*") if "namespace {" in path.read_text()] == []
+
+
+def test_the_ninja_file_is_repaired_for_windows():
+    written = [
+        r'cuda_cflags = -std=c++20 "-IC:\py $3" -I@ROOT@/csrc',
+        r"build C$:\a$ $é\build\x.obj: cuda_compile C$:\a$ $é\x.cu",
+        "  command = $nvcc $in",
+    ]
+    repaired = extension.repair_ninja_file("\n".join(written), r"C:\a $é", "..", windows=True).splitlines()
+    assert repaired == [
+        r'cuda_cflags = "-IC:\py $$3" -I../csrc',
+        r"build ..\build\x.obj: cuda_compile ..\x.cu",
+        written[2],
+    ]
+
+
+def test_windows_gets_msvc_flags_only(pinned, monkeypatch):
+    found = toolkit.find_working()
+    monkeypatch.setattr(sys, "platform", "win32")
+    found = found._replace(host_flags=toolkit._host_flags((12, 1)))
+    configured = extension.configure(extension.Extension("fusedops._C", []), found)
+    assert configured.libraries == ["cudart_static"]
+    assert all(
+        flag.startswith(("/", "-I")) for flag in configured.extra_compile_args["cxx"] + configured.extra_link_args
+    )
+    assert {"-std=c++17", "-allow-unsupported-compiler"} <= set(configured.extra_compile_args["nvcc"])
+    assert "-ccbin" not in configured.extra_compile_args["nvcc"]
+
+
+def test_a_borrowed_path_stays_text(tmp_path):
+    lender = tmp_path / "it's\nimport os; os._exit(3) é"
+    (lender / "lib" / "python3" / "site-packages").mkdir(parents=True)
+    (lender / "lib" / "python3" / "site-packages" / "lent.py").touch()
+    environments.make_venv(tmp_path / "venv", environments.interpreter("current"), [lender])
+    assert subprocess.run([environments.python_of(tmp_path / "venv"), "-c", "import lent"], check=False).returncode == 0
+
+
+def test_an_interrupted_setup_starts_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_CACHE", str(tmp_path))
+
+    def interrupted(folder):
+        (folder / "half").mkdir(parents=True)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        environments.cached("tool", 1, interrupted)
+    folder = environments.cached("tool", 1, lambda folder: folder.mkdir())
+    assert not (folder / "half").exists()
+    assert environments.cached("tool", 1, interrupted) == folder

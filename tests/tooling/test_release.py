@@ -1,0 +1,115 @@
+import hashlib
+import json
+import re
+
+import pytest
+import yaml
+from cibuildwheel.options import CommandLineArguments, Options
+
+from buildsys import ROOT, architectures, matrix, version
+from ci import container, targets
+from tests.helpers import output_of, python
+
+RELEASE = ROOT / "ci" / "release.py"
+WORKFLOW = yaml.safe_load((ROOT / ".github" / "workflows" / "release.yml").read_text())
+each_target = pytest.mark.parametrize("target", targets.all_targets(), ids=lambda t: f"{t.line.name}-{t.platform}")
+
+
+def plan(ref):
+    lines = output_of(RELEASE, "plan", ref).splitlines()
+    return {name: json.loads(value) for name, _, value in (line.partition("=") for line in lines)}
+
+
+def test_the_plan_covers_the_matrix():
+    outputs = plan(f"refs/tags/v{version()}")
+    assert outputs == plan("refs/heads/main")
+    assert set(outputs) == set(WORKFLOW["jobs"]["plan"]["outputs"])
+    cells = {(line, platform) for line in matrix.LINES for platform in ("linux-x86_64", "windows-x64")}
+    cells |= {("cu128", "linux-aarch64"), ("cu130", "linux-aarch64"), ("pure", "any")}
+    assert {(build["line"], build["platform"]) for build in outputs["builds"]} == cells
+    assert len(outputs["tests"]) == 2 * len(cells)
+    assert outputs["projects"] == ["fusedops", "fusedops-cu118", "fusedops-cu121", "fusedops-cu128", "fusedops-cu130"]
+
+
+def test_a_tag_that_disagrees_with_the_version_stops_the_release():
+    result = python(RELEASE, "plan", "refs/tags/v99.0")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"'v99.0', but fusedops/__init__.py says {version()}" in result.stderr
+
+
+def test_only_a_pushed_tag_gets_write_permissions():
+    privileged = {name: job for name, job in WORKFLOW["jobs"].items() if "permissions" in job}
+    assert set(privileged) == {"publish", "github-release"}
+    assert all(job["if"].endswith("&& github.event_name == 'push' }}") for job in privileged.values())
+    assert WORKFLOW[True]["push"] == {"tags": ["v*"]}  # YAML reads the key `on` as true.
+
+
+def test_workflows_name_no_line_and_expand_nothing_in_scripts():
+    assert not re.search(r"cu\d{3}", json.dumps(WORKFLOW))
+    assert not any("${{" in step.get("run", "") for job in WORKFLOW["jobs"].values() for step in job["steps"])
+
+
+@pytest.fixture
+def built(tmp_path):
+    names = [f"fusedops-{version()}.tar.gz", f"fusedops-{version()}-py3-none-any.whl"]
+    names += [f"fusedops_{t.line.name}-{version()}-cp37-abi3-{t.platform_tag}.whl" for t in targets.all_targets()]
+    (tmp_path / "built").mkdir()
+    for name in names:
+        (tmp_path / "built" / name).write_text(name)
+    return tmp_path / "built"
+
+
+def test_a_release_is_sorted_by_project_with_checksums(built, tmp_path):
+    output_of(RELEASE, "collect", built, tmp_path / "out")
+    assert [path.parent.name for path in tmp_path.glob("out/*/*.tar.gz")] == ["fusedops"]
+    assert len(list(tmp_path.glob("out/fusedops-cu128/*"))) == 3
+    sums = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in built.iterdir()}
+    assert set((tmp_path / "out" / "SHA256SUMS").read_text().splitlines()) == sums
+
+
+def test_a_missing_wheel_or_an_sdist_of_a_line_stops_the_release(built, tmp_path):
+    next(built.glob("*cu118*win*")).rename(built / f"fusedops_cu118-{version()}.tar.gz")
+    result = python(RELEASE, "collect", built, tmp_path / "out")
+    assert "0 files match fusedops_cu118" in result.stderr
+    assert f"fusedops_cu118-{version()}.tar.gz is unexpected" in result.stderr
+    assert result.returncode == 1
+    assert not (tmp_path / "out").exists()
+
+
+@each_target
+def test_cibuildwheel_parses_each_cell(target):
+    variables = container.variables(target, "podman") if target.is_linux else {}
+    platform, identifier = "linux" if target.is_linux else "windows", container.arguments(target)[1]
+    listed = output_of("-m", "cibuildwheel", "--print-build-identifiers", "--only", identifier, cwd=ROOT, **variables)
+    assert listed == identifier
+
+    arguments = CommandLineArguments.defaults()
+    arguments.package_dir = ROOT
+    options = Options(platform, arguments, variables).build_options(identifier)
+    if not target.is_linux:
+        assert options.repair_command == ""
+        return
+    inside = options.environment.as_dictionary({})
+    assert inside["TORCH_CUDA_ARCH_LIST"] == target.line.architectures
+    assert inside["CXX"] == f"{container.PREFIX}/bin/{target.processor}-conda-linux-gnu-g++"
+    assert f"--plat {target.platform_tag} " in options.repair_command
+    assert "manylinux" in options.manylinux_images[target.processor]
+    assert options.container_engine.name == "podman"
+
+
+def test_no_container_engine_is_explained(tmp_path):
+    result = python(ROOT / "ci" / "build_wheel.py", "cu121", "--container", PATH=tmp_path)
+    assert result.returncode == 1
+    assert "needs Docker or Podman, and neither is on PATH" in result.stderr
+
+
+@pytest.mark.parametrize("line", matrix.LINES.values(), ids=matrix.LINES)
+def test_the_table_in_the_docs_is_the_matrix(line):
+    wanted = architectures.parse(line.architectures)
+    platforms = [
+        f"{name} (glibc {targets.Target(line, name).glibc})" if name.startswith("linux") else name
+        for name in line.platforms
+    ]
+    cells = [f"`fusedops-{line.name}`", line.toolkit, line.driver, " ".join(wanted.machine_code), *wanted.ptx]
+    row = f"| {' | '.join(map(str, cells))} | {', '.join(platforms)} |"
+    assert row in (ROOT / "docs" / "install.md").read_text(encoding="utf-8").splitlines()

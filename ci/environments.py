@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -61,8 +62,10 @@ def path_with(*folders: Path) -> str:
     return os.pathsep.join([*map(str, folders), os.environ.get("PATH", "")])
 
 
-def pip_install(environment: Path, *arguments: str | Path) -> None:
-    run(python_of(environment), "-m", "pip", "install", "--disable-pip-version-check", *arguments, show="Downloading")
+def pip_install(python: Path, environment: Path, *arguments: str | Path) -> None:
+    """Uses the pip of `python`: the one that Python 3.7 puts in a venv lets a constraint override a requirement."""
+    options = ["--disable-pip-version-check", "--python", str(python_of(environment))]
+    run(python, "-m", "pip", *options, "install", *arguments, show="Downloading")
 
 
 def _site_packages(environment: Path) -> Path:
@@ -71,7 +74,7 @@ def _site_packages(environment: Path) -> Path:
 
 def make_venv(folder: Path, python: Path, borrow: Sequence[Path] = ()) -> None:
     """`borrow` lists environments whose packages this one sees too, so that torch is installed only once."""
-    run(python, "-m", "venv", folder)
+    run(python, "-m", "venv", "--without-pip", folder)
     lines = [f"import sys; sys.path.append({str(_site_packages(other))!a})\n" for other in borrow]
     (_site_packages(folder) / "borrowed.pth").write_text("".join(lines), encoding="ascii")
 
@@ -79,21 +82,18 @@ def make_venv(folder: Path, python: Path, borrow: Sequence[Path] = ()) -> None:
 def _venv(name: str, python: Path, requirements: Sequence[str], borrow: Sequence[Path] = ()) -> Path:
     def make(folder: Path) -> None:
         make_venv(folder, python, borrow)
-        pip_install(folder, "--constraint", ROOT / "ci" / "constraints.txt", *requirements)
+        pip_install(python, folder, "--constraint", ROOT / "ci" / "constraints.txt", *requirements)
 
     return cached(name, (python, requirements, borrow), make)
 
 
 def install_conda_packages(prefix: Path, specs: Sequence[str]) -> None:
     def make(folder: Path) -> None:
-        # Debian's Python may have pip without venv, or the other way round.
-        try:
-            import ensurepip  # noqa: F401
-        except ImportError:
-            run(sys.executable, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Downloading")
-        else:
-            make_venv(folder, Path(sys.executable))
-            pip_install(folder, "--target", folder / "packages", _RATTLER)
+        python = Path(sys.executable)
+        if importlib.util.find_spec("pip") is None:  # A system's Python may have only venv, or only pip.
+            run(python, "-m", "venv", folder)
+            python = python_of(folder)
+        run(python, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Downloading")
 
     packages = cached("rattler", (_RATTLER, sys.version), make) / "packages"
     run(sys.executable, ROOT / "ci" / "conda_install.py", prefix, *specs, env={"PYTHONPATH": str(packages)})
@@ -106,7 +106,7 @@ def conda_prefix(name: str, *specs: str) -> Path:
 def interpreter(name: str) -> Path:
     """The Python of one of the matrix's environments. Ours may be another version, or lack its headers."""
     version = matrix.DATA["environments"][name]["python"]
-    prefix = conda_prefix(f"python-{version}", f"python={version}", "pip")
+    prefix = conda_prefix(f"python-{version}", f"python={version}", "pip>=23")
     return prefix / "python.exe" if sys.platform == "win32" else python_of(prefix)
 
 

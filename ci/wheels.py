@@ -60,10 +60,10 @@ def _build_here(sdist: Path, target: Target | None, scratch: Path) -> Path:
 @contextmanager
 def installed(wheel: Path, name: str, *borrow: Path) -> Iterator[Path]:
     """A new environment that has the wheel, the torch of the matrix's environment `name`, and `borrow`'s packages."""
-    torch = environments.torch_environment(name)
+    python, torch = environments.interpreter(name), environments.torch_environment(name)
     with tempfile.TemporaryDirectory() as folder:
-        environments.make_venv(Path(folder), environments.interpreter(name), [torch, *borrow])
-        environments.pip_install(Path(folder), "--no-index", "--ignore-installed", "--no-deps", wheel)
+        environments.make_venv(Path(folder), python, [torch, *borrow])
+        environments.pip_install(python, Path(folder), "--no-index", "--ignore-installed", "--no-deps", wheel)
         yield Path(folder)
 
 

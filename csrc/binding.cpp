@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "bias_act/bias_act.h"
+#include "filtered_lrelu/filtered_lrelu.h"
 #include "platform/device.h"
 #include "upfirdn2d/upfirdn2d.h"
 
@@ -44,7 +45,7 @@ class Reader {
     PyObject* const item = failed_ ? nullptr : PyTuple_GetItem(tuple_, next_++);
     if (item) {
       if constexpr (std::is_pointer_v<Field>) {
-        field = address_of(item);
+        field = static_cast<Field>(address_of(item));
       } else if constexpr (std::is_floating_point_v<Field>) {
         field = PyFloat_AsDouble(item);
       } else if constexpr (std::is_same_v<Field, bool>) {
@@ -70,16 +71,18 @@ class Reader {
   void read(Upfirdn2dParams& p) {
     (*this)(p.dtype, p.y, p.x, p.filter, p.up_x, p.up_y, p.down_x, p.down_y, p.pad_x, p.pad_y, p.flip, p.gain);
   }
+  void read(Signs& s) { (*this)(s.cells, s.mode, s.blocks_y, s.blocks_x, s.offset_x, s.offset_y); }
+  void read(FilteredLreluParams& p) {
+    (*this)(p.dtype, p.y, p.x, p.up_filter, p.down_filter, p.bias, p.bias_is_float32, p.signs, p.up, p.down, p.pad_x,
+            p.pad_y, p.flip, p.gain, p.slope, p.clamp, p.keep_nan, p.tensor_cores);
+  }
 
   PyObject* tuple_;
   Py_ssize_t next_ = 0;
   bool failed_ = false;
 };
 
-// Returns None, or the failure's text. Py_BuildValue owns the reference to None on every Python.
-PyObject* report(Status status) { return Py_BuildValue("z", status); }
-
-// f(device, stream, *fields of Params)
+// f(device, stream, *fields of Params) -> None, or the failure's text
 template <class Params, Status (*kLauncher)(const Params&, Stream)>
 PyObject* launcher(PyObject*, PyObject* arguments) {
   int device = 0;
@@ -93,7 +96,7 @@ PyObject* launcher(PyObject*, PyObject* arguments) {
   Status status = use_device(device);
   if (!status) status = kLauncher(params, reinterpret_cast<Stream>(stream));
   PyEval_RestoreThread(thread);
-  return report(status);
+  return Py_BuildValue("z", status);
 }
 
 // f(*fields of Input) -> int, for sizes that Python must allocate.
@@ -105,11 +108,14 @@ PyObject* query(PyObject*, PyObject* arguments) {
   return read.finish() ? PyLong_FromLongLong(kQuery(input)) : nullptr;
 }
 
+// f(device) -> (None or the failure's text, the architecture of the code that runs there)
 PyObject* probe(PyObject*, PyObject* arguments) {
   int device = 0;
   if (!PyArg_ParseTuple(arguments, "i", &device)) return nullptr;
-  const Status status = use_device(device);
-  return report(status ? status : probe_device());
+  int architecture = 0;
+  Status status = use_device(device);
+  if (!status) status = probe_device(architecture);
+  return Py_BuildValue("zi", status, architecture);
 }
 
 PyObject* driver(PyObject*, PyObject*) { return PyLong_FromLong(driver_version()); }
@@ -118,6 +124,7 @@ PyMethodDef methods[] = {
     {"bias_act", launcher<BiasActParams, bias_act>, METH_VARARGS, nullptr},
     {"bias_act_workspace_bytes", query<BiasActShape, bias_act_workspace_bytes>, METH_VARARGS, nullptr},
     {"upfirdn2d", launcher<Upfirdn2dParams, upfirdn2d>, METH_VARARGS, nullptr},
+    {"filtered_lrelu", launcher<FilteredLreluParams, filtered_lrelu>, METH_VARARGS, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},
     {"driver_version", driver, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

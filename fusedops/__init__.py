@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fusedops.ops.bias_act import bias_act as bias_act
     from fusedops.ops.bias_act import fused_leaky_relu as fused_leaky_relu
     from fusedops.ops.conv2d_resample import conv2d_resample as conv2d_resample
+    from fusedops.ops.filtered_lrelu import filtered_lrelu as filtered_lrelu
     from fusedops.ops.filters import downsample2d as downsample2d
     from fusedops.ops.filters import filter2d as filter2d
     from fusedops.ops.filters import setup_filter as setup_filter
@@ -27,6 +28,7 @@ _HOMES = {
     "conv2d_resample": "ops.conv2d_resample",
     "downsample2d": "ops.filters",
     "filter2d": "ops.filters",
+    "filtered_lrelu": "ops.filtered_lrelu",
     "fused_leaky_relu": "ops.bias_act",
     "setup_filter": "ops.filters",
     "upfirdn2d": "ops.upfirdn2d",

@@ -16,7 +16,7 @@ from fusedops._compat import current_device, raw_stream
 DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 
 _binary: Any = None
-_ready_devices: set[int] = set()
+_architectures: dict[int, int] = {}  # Per device that works: what its code was written for, 80 for sm_80.
 _obstacles: dict[int, str] = {}
 _reported: set[str] = set()
 
@@ -26,17 +26,21 @@ def serves(x: torch.Tensor) -> bool:
     if not x.is_cuda:
         return False
     device = x.get_device()
-    if device in _ready_devices:
+    if device in _architectures:
         return True
     if torch.version.hip:  # ROCm calls its devices "cuda"; the reference is its intended backend.
         return False
     obstacle = _obstacles.get(device) or find_obstacle(device)
     if obstacle is None:
-        _ready_devices.add(device)
         return True
     _obstacles[device] = obstacle
     report_fallback(obstacle)
     return False
+
+
+def has_tensor_cores(x: torch.Tensor) -> bool:
+    """For a tensor that `serves` has accepted."""
+    return _architectures[x.get_device()] >= 80
 
 
 def report_fallback(reason: str) -> None:
@@ -60,8 +64,9 @@ def find_obstacle(device: int) -> str | None:
     except ImportError as error:
         return f"the binary of {wheel} does not load ({error}). Reinstall that wheel with --force-reinstall --no-deps."
     with torch.cuda.device(device):
-        failure = _binary.probe(device)
+        failure, architecture = _binary.probe(device)
     if failure is None:
+        _architectures[device] = architecture
         return None
     driver = _binary.driver_version()
     driver_cuda = f"{driver // 1000}.{driver % 1000 // 10}"

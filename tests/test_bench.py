@@ -36,9 +36,21 @@ def test_the_report_has_a_column_for_a_peer(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("case", cases.all_cases(), ids=lambda case: case.name)
 def test_eager_pytorch_is_timed_on_the_same_maths(case):
-    small = case._replace(dtype=torch.float64, shape=(1, 2, 20, 20))
+    small = case._replace(dtype=torch.float64, shape=(1, 2, 30, 30))
     arguments = small.arguments(torch.device("cpu"))
     assert_close(contenders.eager(small)(**arguments), contenders.ours(small)(**arguments))
+
+
+def test_only_whole_networks_are_summed():
+    known = cases.all_cases()
+    chosen = [case for case in known if case.group == "StyleGAN3-T forward"] + known[-3:]
+    rows = [{"case": case.name, "microseconds": {"fusedops": 2.0}, "bytes": 100} for case in chosen]
+    (total,) = [row for row in measure.with_sums(chosen, rows, known, 1e8) if row not in rows]
+    assert (total["case"], total["microseconds"], total["share_of_copy"]) == (
+        "StyleGAN3-T forward, sum",
+        {"fusedops": 30},
+        0.5,
+    )
 
 
 def test_backward_moves_five_tensors():

@@ -19,7 +19,7 @@ CU121 = _build_info.BuildInfo("cu121", "12.1.105", ["5.0", "9.0"], ["9.0"])
 @pytest.fixture
 def pretend(monkeypatch):
     def install(info, binary):
-        for name, fresh in {"_binary": None, "_ready_devices": set(), "_obstacles": {}, "_reported": set()}.items():
+        for name, fresh in {"_binary": None, "_architectures": {}, "_obstacles": {}, "_reported": set()}.items():
             monkeypatch.setattr(_native, name, fresh)
         monkeypatch.setattr(_build_info, "read", lambda: info)
         monkeypatch.setitem(sys.modules, "fusedops._C", binary)
@@ -30,7 +30,7 @@ def pretend(monkeypatch):
 
 
 def binary(failure, driver):
-    return SimpleNamespace(probe=lambda _: failure, driver_version=lambda: driver)
+    return SimpleNamespace(probe=lambda _: (failure, 75), driver_version=lambda: driver)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +55,14 @@ def test_the_fallback_warns_once_or_raises(pretend, monkeypatch, info, module, m
 def test_a_working_gpu_is_served(pretend):
     pretend(CU121, binary(None, 12020))
     assert _native.serves(CUDA_TENSOR)
+    assert not _native.has_tensor_cores(CUDA_TENSOR)
 
 
 @pytest.mark.skipif(_build_info.read() is None or torch.cuda.is_available(), reason="needs the binary and no GPU")
 def test_the_real_binary_reports_a_missing_gpu_without_crashing():
     from fusedops import _C
 
-    assert isinstance(_C.probe(99), str)
+    assert isinstance(_C.probe(99)[0], str)
     with pytest.raises(IndexError):
         _C.bias_act(0, 0)
 

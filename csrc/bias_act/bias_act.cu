@@ -267,7 +267,7 @@ Status finish_sums(const BiasActParams& params, const Layout& layout, Stream str
 template <class T, class Rule>
 Status run(const BiasActParams& params, Stream stream) {
   const Layout layout = plan_layout(params.shape, kPerPack<T>, params.sums != nullptr);
-  if (layout.warps > INT32_MAX - kThreads) return "the tensor is too large for one launch; split its first axis";
+  if (layout.warps > INT32_MAX - kThreads) return kTooLarge;
   const Job<T, Rule> job = {
       static_cast<T*>(params.y),
       {static_cast<const T*>(params.x), static_cast<const T*>(params.ref), static_cast<const T*>(params.dy)},

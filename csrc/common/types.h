@@ -12,6 +12,8 @@ enum class DType : int { kFloat16 = 0, kBFloat16 = 1, kFloat32 = 2, kFloat64 = 3
 // Null on success, otherwise a message with static lifetime.
 using Status = const char*;
 
+constexpr Status kTooLarge = "the tensor is too large for one launch; split it along its first axis";
+
 // A cudaStream_t of the calling thread's current device.
 using Stream = void*;
 
@@ -23,6 +25,15 @@ struct Dims {
 struct Image {
   void* data;
   Dims size, stride;
+};
+
+struct Filter {
+  const void* data;  // Null stands for a single 1.
+  bool is_float32;   // Otherwise it has the image's dtype.
+  // A separable filter is `width` taps, `stride_x` apart, that apply along both axes; `height` equals `width`.
+  bool separable;
+  int height, width;
+  int64_t stride_y, stride_x;
 };
 
 }  // namespace fusedops

@@ -16,10 +16,12 @@ Status use_device(int device) {
   return to_status(cudaSetDevice(device));
 }
 
-Status probe_device() {
+Status probe_device(int& architecture) {
   // Asking for attributes loads the code without a launch, so this is safe while a graph is being captured.
-  cudaFuncAttributes attributes;
-  return to_status(cudaFuncGetAttributes(&attributes, probe_kernel));
+  cudaFuncAttributes attributes = {};
+  const Status status = to_status(cudaFuncGetAttributes(&attributes, probe_kernel));
+  architecture = attributes.ptxVersion;
+  return status;
 }
 
 int driver_version() {

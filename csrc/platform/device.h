@@ -9,8 +9,9 @@ namespace fusedops {
 // that the user does not want touched. Python enters torch's device guard instead.
 Status use_device(int device);
 
-// Succeeds if the driver can run this binary's kernels on the current device.
-Status probe_device();
+// Succeeds if the driver can run this binary's kernels on the current device. `architecture` is then what that code was
+// written for (80 for sm_80), which is older than the device when it comes from PTX.
+Status probe_device(int& architecture);
 
 // The newest CUDA version that the driver supports, as 1000 * major + 10 * minor; 0 without a driver.
 int driver_version();

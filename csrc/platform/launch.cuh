@@ -18,7 +18,7 @@ inline Status to_status(cudaError_t error) {
 // Grids and blocks are one-dimensional: only a grid's x axis may pass 65,535.
 template <class Params>
 Status launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_bytes, Stream stream, Params params) {
-  if (blocks > INT32_MAX) return "the tensor needs more than 2^31 - 1 blocks; split it along its first axis";
+  if (blocks > INT32_MAX) return kTooLarge;
   void* arguments[] = {&params};
   return to_status(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)),
                                     dim3(threads), arguments, shared_bytes, static_cast<cudaStream_t>(stream)));

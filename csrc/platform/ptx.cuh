@@ -31,7 +31,7 @@ __device__ __forceinline__ uint32_t floats_to_half2(float low, float high) {
 }
 
 // A byte address in shared memory. Kept in this form, it is converted once instead of at every copy.
-#if __CUDA_ARCH__ >= 800
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 using SharedAddress = uint32_t;
 __device__ __forceinline__ SharedAddress shared_address(void* at) { return uint32_t(__cvta_generic_to_shared(at)); }
 #else
@@ -67,6 +67,65 @@ __device__ __forceinline__ uint32_t floats_to_bfloat2_native(float low, float hi
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
   return bits;
 }
+#endif
+
+// Whether the instructions below exist on the architecture being compiled. The host pass only needs to parse them.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+#define FUSEDOPS_TENSOR_CORES 1
+
+// Two 16-bit floats in a word: bfloat16 if kBrain, otherwise float16. min and max drop a NaN; their _nan forms keep it.
+#define FUSEDOPS_PAIR_COMPARISON(name, instruction)                                               \
+  template <bool kBrain>                                                                          \
+  __device__ __forceinline__ uint32_t name(uint32_t a, uint32_t b) {                              \
+    uint32_t result;                                                                              \
+    if constexpr (kBrain) asm(instruction ".bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b)); \
+    if constexpr (!kBrain) asm(instruction ".f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b)); \
+    return result;                                                                                \
+  }
+FUSEDOPS_PAIR_COMPARISON(pair_min, "min")
+FUSEDOPS_PAIR_COMPARISON(pair_max, "max")
+FUSEDOPS_PAIR_COMPARISON(pair_min_nan, "min.NaN")
+FUSEDOPS_PAIR_COMPARISON(pair_max_nan, "max.NaN")
+
+template <bool kBrain>
+__device__ __forceinline__ uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (kBrain) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  if constexpr (!kBrain) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Fills each half of a word with its own top bit.
+__device__ __forceinline__ uint32_t pair_sign_mask(uint32_t bits) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(result) : "r"(bits));
+  return result;
+}
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8], over the warp. With r = lane / 4 and q = 2 * (lane % 4), a lane holds
+//   a: rows r, r + 8, r, r + 8 at the column pairs q, q, q + 8, q + 8;   b: the row pairs q and q + 8 of column r;
+//   c: columns q and q + 1 of row r, then of row r + 8.
+template <bool kBrain>
+__device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define FUSEDOPS_MMA(type)                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kBrain) FUSEDOPS_MMA("bf16");
+  if constexpr (!kBrain) FUSEDOPS_MMA("f16");
+}
+
+// Reads four 8 x 8 matrices of 16-bit values. Lane i gives the aligned address of row i % 8 of matrix i / 8, and gets
+// word i % 4 of row i / 4 of each.
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+#else
+#define FUSEDOPS_TENSOR_CORES 0
 #endif
 
 }  // namespace fusedops

@@ -4,7 +4,7 @@
 // for one word of channels, so the sixteen threads of a patch read and write adjacent words.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
-#include "upfirdn2d/taps.cuh"
+#include "upfirdn2d/tuned.cuh"
 
 namespace fusedops {
 inline namespace channels_last {

@@ -2,9 +2,9 @@
 //
 // The tiled kernel keeps its input and the filter in shared memory, and runs a separable filter as two passes there.
 // If even a small tile does not fit, a thread computes each output straight from global memory.
+#include "common/fir.cuh"
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
-#include "upfirdn2d/taps.cuh"
 
 namespace fusedops {
 inline namespace general {

@@ -4,7 +4,7 @@
 // reading and converting each input of the patch once. Small planes share a block.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
-#include "upfirdn2d/taps.cuh"
+#include "upfirdn2d/tuned.cuh"
 
 namespace fusedops {
 inline namespace planar {

@@ -7,15 +7,6 @@
 
 namespace fusedops {
 
-struct Filter {
-  const void* data;  // Null stands for a single 1.
-  bool is_float32;   // Otherwise it has the image's dtype.
-  // A separable filter is `width` taps, `stride_x` apart, that apply along both axes; `height` equals `width`.
-  bool separable;
-  int height, width;
-  int64_t stride_y, stride_x;
-};
-
 // Neither image is empty. On each axis, size * up, the filter and the padding are all below 2^29 in magnitude.
 struct Upfirdn2dParams {
   DType dtype;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class Case(NamedTuple):
     # "forward"; "backward" for forward plus backward; "recorded" for a forward that autograd records.
     mode: str = "forward"
     host_bound: bool = False  # So small that the time is Python's, and a share of bandwidth means nothing.
+    group: str = ""  # Layers of one network, whose times are also summed. Timed only when asked for by name.
 
     @property
     def name(self) -> str:
@@ -64,7 +66,7 @@ def _bias_act_cases() -> list[Case]:
 
 def _upfirdn2d_cases() -> list[Case]:
     half, single = torch.float16, torch.float32
-    blur, twelve = setup_filter([1, 3, 3, 1]), setup_filter(torch.hann_window(14, periodic=False)[1:-1])
+    blur, twelve = setup_filter([1, 3, 3, 1]), low_pass(12)
 
     def case(label: str, dtype: torch.dtype, shape: tuple[int, int, int, int], **options: Any) -> Case:
         return Case("upfirdn2d", label, dtype, shape, {"f": blur, **options})
@@ -84,5 +86,52 @@ def _upfirdn2d_cases() -> list[Case]:
     ]
 
 
+# The 1024 generators. Per layer: up, output side, then channels and left padding in -T, and the same in -R.
+_STYLEGAN3_LAYERS = [
+    (2, 36, 512, 9, 1024, 11),
+    (2, 36, 512, 9, 1024, 11),
+    (4, 52, 512, -6, 1024, -2),
+    (2, 52, 512, 9, 1024, 11),
+    (4, 84, 512, -6, 1024, -2),
+    (4, 148, 512, -6, 1024, -2),
+    (2, 148, 512, 9, 1024, 11),
+    (4, 276, 323, -6, 645, -2),
+    (2, 276, 203, 9, 406, 11),
+    (4, 532, 128, -6, 256, -2),
+    (4, 1044, 81, -6, 161, -2),
+    (2, 1044, 51, 9, 102, 11),
+    (2, 1044, 32, 9, 64, 11),
+    (2, 1024, 32, -11, 64, -9),
+]
+
+
+def low_pass(taps: int, radial: bool = False) -> Tensor:
+    """A windowed sinc with negative lobes like StyleGAN3's: separable, or a function of the radius."""
+    offsets = (torch.arange(taps, dtype=torch.float64) - (taps - 1) / 2) / taps
+    radius = (offsets[:, None] ** 2 + offsets**2).sqrt() if radial else offsets.abs()
+    window = torch.cos(math.pi * radius.clamp(max=0.55) / 1.1)
+    return setup_filter(torch.sin(14 * radius) / radius * window, separable=not radial)
+
+
+def _stylegan3_cases(network: str) -> list[Case]:
+    rotating, side = network == "R", 36
+    layers = []
+    for index, (up, output, *by_network) in enumerate(_STYLEGAN3_LAYERS):
+        channels, before = by_network[2:] if rotating else by_network[:2]
+        side += 0 if rotating else 2  # The 3x3 convolutions of -T pad by 2.
+        options = {"fu": low_pass(6 * up), "fd": low_pass(12, rotating and index < 12), "up": up, "down": 2}
+        options.update(padding=[before, before - up + 1] * 2, clamp=256)
+        layers.append((torch.float32 if index < 5 else torch.float16, (4, channels, side, side), options))
+        side = output
+    layers.append((torch.float16, (4, 3, side, side), {"gain": 1, "slope": 1, "clamp": 256}))
+    return [
+        Case("filtered_lrelu", f"{network} layer {index}", *layer, mode=mode, group=f"StyleGAN3-{network} {mode}")
+        for mode in ("forward", "backward")
+        for index, layer in enumerate(layers)
+    ]
+
+
 def all_cases() -> list[Case]:
-    return _bias_act_cases() + _upfirdn2d_cases()
+    layers = _stylegan3_cases("T") + _stylegan3_cases("R")
+    samples = [case._replace(label=case.label[0], group="") for case in layers if case.label.endswith("layer 8")]
+    return _bias_act_cases() + _upfirdn2d_cases() + samples + layers

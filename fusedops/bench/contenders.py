@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import runpy
 from pathlib import Path
 from typing import Any, Callable, Optional
@@ -12,7 +13,7 @@ from torch import Tensor
 import fusedops
 from fusedops._compat import torch_compile
 from fusedops.bench.cases import Case
-from fusedops.ops import bias_act, upfirdn2d
+from fusedops.ops import bias_act, filtered_lrelu, upfirdn2d
 from fusedops.ops.arguments import parse_factors, parse_padding
 
 Op = Callable[..., Tensor]
@@ -30,6 +31,11 @@ def eager(case: Case) -> Op:
     if case.op == "bias_act":
         formula = bias_act.make_formula(options["act"], None, None, options["clamp"])
         return lambda x, b, **_: bias_act.reference(x, b, 1, formula)
+    if case.op == "filtered_lrelu":
+        defaults = {"up": 1, "down": 1, "padding": 0, "gain": math.sqrt(2), "slope": 0.2, "clamp": None}
+        scalars = {name: options.get(name, value) for name, value in defaults.items()}
+        settings = filtered_lrelu.make_settings(**scalars, flip_filter=False)
+        return lambda x, b, fu=None, fd=None, **_: filtered_lrelu.reference(x, fu, fd, b, settings)
     up, down = parse_factors(options.get("up", 1), "up"), parse_factors(options.get("down", 1), "down")
     resampling = upfirdn2d.Resampling(*up, *down, *parse_padding(options["padding"]), False, 1.0)
     return lambda x, f, **_: upfirdn2d.reference(x, f, resampling)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
@@ -81,3 +81,26 @@ def measure_case(
             row["bytes"] = case.compulsory_bytes(arguments["x"], op(**arguments))
             row["share_of_copy"] = None if case.host_bound else round(row["bytes"] / bandwidth / seconds, 3)
     return row
+
+
+def with_sums(
+    cases: list[Case], rows: Iterable[dict[str, Any]], known: list[Case], bandwidth: float
+) -> Iterator[dict[str, Any]]:
+    """Pass the cases' rows on, and follow each group that is complete with its sum."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for case, row in zip(cases, rows):
+        yield row
+        members = groups.setdefault(case.group, [])
+        members.append(row)
+        if case.group and len(members) == sum(other.group == case.group for other in known):
+            names = [name for name in row["microseconds"] if all(name in member["microseconds"] for member in members)]
+            times = {name: round(sum(member["microseconds"][name] for member in members), 1) for name in names}
+            moved = sum(member["bytes"] for member in members)
+            share = round(moved / bandwidth / (times[names[0]] / 1e6), 3)
+            yield {
+                "case": f"{case.group}, sum",
+                "microseconds": times,
+                "failures": {},
+                "bytes": moved,
+                "share_of_copy": share,
+            }

@@ -13,7 +13,9 @@ from fusedops import __version__, _build_info
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fusedops bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
+    parser.add_argument(
+        "--only", nargs="+", metavar="TEXT", help="cases whose name has any of these, such as 'T layer'"
+    )
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--json", action="store_true", help="print JSON; the table then goes to standard error")
     parser.add_argument("--skip", nargs="+", default=[], choices=["eager", "compile"], help="leave these out")
@@ -48,7 +50,10 @@ def main(arguments: list[str]) -> int:
     from fusedops.bench.cases import all_cases
 
     known = all_cases()
-    cases = [case for case in known if any(text in case.name for text in options.only)]
+    if options.only:
+        cases = [case for case in known if any(text in case.name for text in options.only)]
+    else:
+        cases = [case for case in known if options.list or not case.group]
     if not cases:
         parser.error(f"no case's name contains {' or '.join(map(repr, options.only))}. See the names with --list.")
     if options.list:
@@ -85,10 +90,10 @@ def main(arguments: list[str]) -> int:
     names, width = list(field), max(len(case.name) for case in cases)
     headings = [names[0], "of copy", *names[1:]]
     print(_table_line("case", headings, headings, width), file=out)
-    for case in cases:
-        row = measure.measure_case(case, field, device, bandwidth)
+    rows = (measure.measure_case(case, field, device, bandwidth) for case in cases)
+    for row in measure.with_sums(cases, rows, known, bandwidth):
         report["cases"].append(row)
-        print(_table_line(case.name, _cells(row, names), headings, width), file=out, flush=True)
+        print(_table_line(row["case"], _cells(row, names), headings, width), file=out, flush=True)
     for name, failure in sorted({item for row in report["cases"] for item in row["failures"].items()}):
         print(f"{name} failed: {failure}", file=out)
     if options.json:

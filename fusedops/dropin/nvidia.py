@@ -6,9 +6,11 @@ from torch import Tensor
 
 from fusedops.dropin.operands import companion
 from fusedops.ops import bias_act as bias_act_op
+from fusedops.ops import filtered_lrelu as filtered_lrelu_op
+from fusedops.ops import signs
 from fusedops.ops import upfirdn2d as upfirdn2d_op
 from fusedops.ops.activations import BY_NUMBER
-from fusedops.ops.arguments import ArgumentError, as_bias, as_parameter, check_image, check_input
+from fusedops.ops.arguments import ArgumentError, as_bias, as_filter, as_parameter, check_image, check_input
 
 
 def bias_act(
@@ -53,3 +55,49 @@ def upfirdn2d(
     check_image(x)
     resampling = upfirdn2d_op.Resampling(upx, upy, downx, downy, padx0, padx1, pady0, pady1, flip, gain)
     return upfirdn2d_op.evaluate(x, as_parameter(f, "the filter", x), resampling)
+
+
+def _states(si: Tensor, x: Tensor, sx: int, sy: int, write: bool) -> Tensor | None:
+    if write and (si.numel() or sx or sy):
+        raise ArgumentError(f"writing signs needs an empty si and no offset, got {list(si.shape)} and ({sx}, {sy}).")
+    if max(abs(sx), abs(sy)) >= upfirdn2d_op.MAX_EXTENT:
+        raise ArgumentError(f"sign offsets must stay below 2**29, got ({sx}, {sy}).")
+    return signs.check(si, x) if si.numel() else None
+
+
+def filtered_lrelu(
+    x: Tensor,
+    fu: Tensor,
+    fd: Tensor,
+    b: Tensor,
+    si: Tensor,
+    up: int,
+    down: int,
+    px0: int,
+    px1: int,
+    py0: int,
+    py1: int,
+    sx: int,
+    sy: int,
+    gain: float,
+    slope: float,
+    clamp: float,
+    flip_filters: bool,
+    writeSigns: bool,
+) -> tuple[Tensor, Tensor | None, int]:
+    """The last result is 0 for "done": no configuration is left to the wrapper's slow path."""
+    check_image(x)
+    settings = filtered_lrelu_op.Settings(up, down, px0, px1, py0, py1, sx, sy, gain, slope, clamp, flip_filters, False)
+    filters = as_filter(fu, "fu", x), as_filter(fd, "fd", x)
+    states = _states(si, x, sx, sy, writeSigns)
+    y, states = filtered_lrelu_op.evaluate(x, *filters, as_bias(b, x, 1), states, writeSigns, settings)
+    return y, states if writeSigns else None, 0
+
+
+def filtered_lrelu_act_(
+    x: Tensor, si: Tensor, sx: int, sy: int, gain: float, slope: float, clamp: float, writeSigns: bool
+) -> Tensor | None:
+    check_image(x)
+    settings = filtered_lrelu_op.Settings(1, 1, 0, 0, 0, 0, sx, sy, gain, slope, clamp, False, False)
+    states = filtered_lrelu_op.activate_in_place(x, _states(si, x, sx, sy, writeSigns), writeSigns, settings)
+    return states if writeSigns else None

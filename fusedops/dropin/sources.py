@@ -40,6 +40,18 @@ EXTENSIONS = (
         {"upfirdn2d.h": ("f8d53b4e4def6343",)},
     ),
     Extension(
+        "filtered_lrelu_plugin",
+        "nvidia",
+        ("filtered_lrelu", "filtered_lrelu_act_"),
+        {
+            "filtered_lrelu.cpp": ("467c7e0d54ec38e3",),
+            "filtered_lrelu_wr.cu": ("3bf8bdcc1667b53e",),
+            "filtered_lrelu_rd.cu": ("3e81e7a49a6dbd29",),
+            "filtered_lrelu_ns.cu": ("e26ed4784871cc1c",),
+        },
+        {"filtered_lrelu.h": ("0d8b4f4550cb1c57",), "filtered_lrelu.cu": ("c821269894245f54",)},
+    ),
+    Extension(
         "fused",
         "rosinality",
         ("fused_bias_act",),

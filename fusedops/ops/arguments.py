@@ -65,12 +65,29 @@ def as_clamp(clamp: float | None) -> float:
     return float(clamp)
 
 
-def wants_kernel(x: torch.Tensor, impl: str) -> bool:
-    if impl == "cuda":
-        return _native.serves(x)
-    if impl != "ref":
-        raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
-    return False
+def as_filter(f: torch.Tensor | None, name: str, x: torch.Tensor) -> torch.Tensor | None:
+    filter_size(f)
+    return None if f is None else as_parameter(f, name, x)
+
+
+def wants_kernel(x: torch.Tensor, impl: str, *filters: torch.Tensor | None) -> bool:
+    if impl != "cuda":
+        if impl != "ref":
+            raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
+        return False
+    if not _native.serves(x):
+        return False
+    for f in filters:
+        if f is not None and f.requires_grad and torch.is_grad_enabled():
+            _native.report_fallback("a filter requires a gradient. If it is not being trained, pass it detached.")
+            return False
+    return True
+
+
+def sum_channels(y: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """A bias's gradient, in the bias's dtype."""
+    others = [axis for axis in range(y.dim()) if axis != dim % y.dim()]
+    return (y.sum(others, dtype=torch.promote_types(y.dtype, dtype)) if others else y).to(dtype)
 
 
 def widen(x: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedops import _native
 from fusedops.ops.activations import ACTIVATIONS, BY_NUMBER
-from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, wants_kernel, widen
+from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, sum_channels, wants_kernel, widen
 
 LINEAR, RELU, LRELU, SWISH = (ACTIVATIONS[name].number for name in ("linear", "relu", "lrelu", "swish"))
 
@@ -33,11 +33,6 @@ def _along(b: Tensor, dim: int, like: Tensor) -> Tensor:
     shape = [1] * like.dim()
     shape[dim] = b.numel()
     return b.to(like.dtype).reshape(shape)
-
-
-def _sum_channels(y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    others = [axis for axis in range(y.dim()) if axis != dim % y.dim()]
-    return (y.sum(others, dtype=torch.promote_types(y.dtype, dtype)) if others else y).to(dtype)
 
 
 def reference(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
@@ -182,7 +177,7 @@ class _BiasAct(torch.autograd.Function):
         site = _Site(*ctx.call)
         ref, b = ctx.saved_tensors
         if _is_identity(site.formula):
-            dx, db = dy, None if site.sums_dtype is None else _sum_channels(dy, site.dim, site.sums_dtype)
+            dx, db = dy, None if site.sums_dtype is None else sum_channels(dy, site.dim, site.sums_dtype)
         elif torch.is_grad_enabled():
             dx, db = _Gradient.apply(dy, ref, b, site)
         else:
@@ -214,7 +209,7 @@ class _Gradient(torch.autograd.Function):
             d_dy, _ = _Gradient.apply(ddx, ref, b, site._replace(sums_dtype=None))
         if ctx.curved and torch.is_grad_enabled():  # A third derivative may follow, and autograd can find it.
             d_x = derivative_reference(ddx, ref, dy, b, site.dim, site.formula._replace(order=2))
-            d_b = None if site.sums_dtype is None else _sum_channels(d_x, site.dim, site.sums_dtype)
+            d_b = None if site.sums_dtype is None else sum_channels(d_x, site.dim, site.sums_dtype)
         elif ctx.curved:
             d_x, d_b = _derivative(2, ddx, ref, dy, b, site)
         return d_dy, d_x, d_b, None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fusedops import _native
 from fusedops.ops.arguments import (
     ArgumentError,
     IntOrInts,
-    as_parameter,
+    as_filter,
     check_image,
     filter_size,
     parse_factors,
@@ -38,13 +38,13 @@ class Resampling(NamedTuple):
     gain: float
 
 
-def output_size(x: Tensor, f: Tensor | None, r: Resampling) -> tuple[int, int]:
+def output_size(shape: Sequence[int], f: Tensor | None, r: Resampling) -> tuple[int, int]:
     """Return (height, width), or refuse a call that has no output or that overflows the kernels' indices."""
     up_x, up_y, down_x, down_y, left, right, top, bottom, _, _ = r
     if min(up_x, up_y, down_x, down_y) < 1:
         raise ArgumentError(f"factors must be at least 1, got up ({up_x}, {up_y}) and down ({down_x}, {down_y}).")
     filter_width, filter_height = filter_size(f)
-    _, _, height, width = x.shape
+    _, _, height, width = shape
     spare_x, spare_y = width * up_x + left + right - filter_width, height * up_y + top + bottom - filter_height
     if spare_x < 0 or spare_y < 0:
         raise ArgumentError(
@@ -54,7 +54,7 @@ def output_size(x: Tensor, f: Tensor | None, r: Resampling) -> tuple[int, int]:
     extent = max(width * up_x, height * up_y, down_x, down_y, abs(left), abs(top), spare_x, spare_y)
     if max(extent, filter_width, filter_height) >= MAX_EXTENT:
         raise ArgumentError(
-            f"sizes, factors and padding must stay below 2**29 pixels on each axis, got x {list(x.shape)} with {r}."
+            f"sizes, factors and padding must stay below 2**29 pixels on each axis, got x {list(shape)} with {r}."
         )
     return spare_y // down_y + 1, spare_x // down_x + 1
 
@@ -63,7 +63,7 @@ def reference(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     """The op in plain PyTorch, computed in x's dtype."""
     batch, channels, height, width = x.shape
     if x.numel() == 0:
-        return x.new_zeros(batch, channels, *output_size(x, f, r)) + x.sum()
+        return x.new_zeros(batch, channels, *output_size(x.shape, f, r)) + x.sum()
     if r.up_x > 1 or r.up_y > 1:
         x = functional.pad(x[:, :, :, None, :, None], [0, r.up_x - 1, 0, 0, 0, r.up_y - 1])
         x = x.reshape(batch, channels, height * r.up_y, width * r.up_x)
@@ -94,8 +94,13 @@ def empty_image(x: Tensor, height: int, width: int) -> Tensor:
     return x.new_empty((batch, channels, height, width))
 
 
+def image_fields(x: Tensor) -> tuple[object, ...]:
+    """Image of csrc/common/types.h."""
+    return (x, *x.shape, *x.stride())
+
+
 def filter_fields(f: Tensor | None) -> tuple[object, ...]:
-    """Filter of csrc/upfirdn2d/upfirdn2d.h."""
+    """Filter of csrc/common/types.h."""
     if f is None:
         return None, True, False, 1, 1, 0, 0
     if f.dim() == 1:
@@ -104,19 +109,15 @@ def filter_fields(f: Tensor | None) -> tuple[object, ...]:
 
 
 def launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    y = empty_image(x, *output_size(x, f, r))
+    y = empty_image(x, *output_size(x.shape, f, r))
     if x.numel() == 0:
         return y.zero_()
     _native.launch(
         "upfirdn2d",
         x,
         _native.DTYPES[x.dtype],
-        y,
-        *y.shape,
-        *y.stride(),
-        x,
-        *x.shape,
-        *x.stride(),
+        *image_fields(y),
+        *image_fields(x),
         *filter_fields(f),
         *r[:4],
         r.left,
@@ -133,7 +134,7 @@ def evaluate(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
 
 
 def _fallback(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    output_size(x, f, r)
+    output_size(x.shape, f, r)
     return reference(widen(x), f, r).to(x.dtype)
 
 
@@ -194,12 +195,5 @@ def upfirdn2d(
     r = Resampling(
         *parse_factors(up, "up"), *parse_factors(down, "down"), *parse_padding(padding), bool(flip_filter), float(gain)
     )
-    if f is not None:
-        filter_size(f)
-        f = as_parameter(f, "the filter", x)
-    if not wants_kernel(x, impl):
-        return _fallback(x, f, r)
-    if f is not None and f.requires_grad and torch.is_grad_enabled():
-        _native.report_fallback("a filter requires a gradient. If it is not being trained, pass f.detach().")
-        return _fallback(x, f, r)
-    return _differentiable(x, f, r)
+    f = as_filter(f, "the filter", x)
+    return _differentiable(x, f, r) if wants_kernel(x, impl, f) else _fallback(x, f, r)

@@ -81,5 +81,6 @@ class Machine:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(_native, "serves", lambda x: True)
+        monkeypatch.setattr(_native, "has_tensor_cores", lambda x: True)
         monkeypatch.setattr(_native, "launch", self.launch)
         monkeypatch.setattr(_native, "_binary", self.binary)

@@ -53,7 +53,7 @@ const void* kernel_data;
 Range parameters, shared;
 std::vector<Range> tensors;
 // Two sets, used in turn: a fast lane may arrive at the next exchange while a slow one still reads this one.
-char slots[kMaxThreads / kLanes][2][kLanes * kSlotBytes];
+alignas(16) char slots[kMaxThreads / kLanes][2][kLanes * kSlotBytes];
 char fault[200];
 
 void suspend(State state) {
@@ -203,7 +203,7 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, uintptr_t at) {
 namespace fusedops {
 
 Status use_device(int) { return nullptr; }
-Status probe_device() { return nullptr; }
+Status probe_device(int&) { return nullptr; }
 int driver_version() { return 0; }
 
 }  // namespace fusedops

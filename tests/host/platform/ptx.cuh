@@ -43,4 +43,69 @@ void copy_async(SharedAddress shared, const T* global, bool valid) {
 
 inline void wait_for_copies() {}
 
+#define FUSEDOPS_TENSOR_CORES 1
+
+// These touch only registers, and are most of the tests' time when guarded.
+#define UNGUARDED __attribute__((no_sanitize("kernel-address", "alignment"), noinline))
+
+template <bool kBrain>
+float element_of(uint32_t pair, int index) {
+  const uint16_t bits = pair >> 16 * index;
+  return kBrain ? __uint_as_float(uint32_t{bits} << 16) : half_to_float(bits);
+}
+
+template <bool kBrain, class Function, class... Pairs>
+uint32_t for_both(Function function, Pairs... pairs) {
+  uint32_t result = 0;
+  for (int i = 0; i < 2; ++i) {
+    const float value = function(element_of<kBrain>(pairs, i)...);
+    const uint32_t bits = __float_as_uint(value);
+    const uint32_t brain = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    result |= (kBrain ? brain : float_to_half(value)) << 16 * i;
+  }
+  return result;
+}
+
+#define PAIR_COMPARISON(name, expression)                                                \
+  template <bool kBrain>                                                                 \
+  uint32_t name(uint32_t first, uint32_t second) {                                       \
+    return for_both<kBrain>([](float a, float b) { return expression; }, first, second); \
+  }
+PAIR_COMPARISON(pair_min, fminf(a, b))
+PAIR_COMPARISON(pair_max, fmaxf(a, b))
+PAIR_COMPARISON(pair_min_nan, a != a || b != b ? NAN : fminf(a, b))
+PAIR_COMPARISON(pair_max_nan, a != a || b != b ? NAN : fmaxf(a, b))
+
+template <bool kBrain>
+uint32_t pair_fma(uint32_t first, uint32_t second, uint32_t third) {
+  return for_both<kBrain>([](float a, float b, float c) { return fmaf(a, b, c); }, first, second, third);
+}
+
+inline uint32_t pair_sign_mask(uint32_t bits) { return (bits >> 15 & 0x00010001u) * 0xffffu; }
+
+template <bool kBrain>
+UNGUARDED void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  float mine[12];
+  for (int i = 0; i < 12; ++i) mine[i] = element_of<kBrain>(i < 8 ? a[i / 2] : i < 10 ? b0 : b1, i % 2);
+  const char* const all = host::exchange(mine, sizeof mine);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int column = lane % 4 * 2 + i % 2;
+    double sum = c[i];  // The hardware's partial sums are wider than float32 too.
+    for (int k = 0; k < 16; ++k) {
+      const float* const left = reinterpret_cast<const float*>(all + (lane / 4 * 4 + k % 8 / 2) * host::kSlotBytes);
+      const float* const right = reinterpret_cast<const float*>(all + (column * 4 + k % 8 / 2) * host::kSlotBytes);
+      sum += double{left[(i / 2 + k / 8 * 2) * 2 + k % 2]} * right[8 + k / 8 * 2 + k % 2];
+    }
+    c[i] = static_cast<float>(sum);
+  }
+}
+
+inline void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+  const uint4 mine = *reinterpret_cast<const uint4*>(row);
+  const char* const all = host::exchange(&mine, sizeof mine);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) memcpy(&words[i], all + (8 * i + lane / 4) * host::kSlotBytes + lane % 4 * 4, 4);
+}
+
 }  // namespace fusedops

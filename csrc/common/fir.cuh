@@ -3,7 +3,6 @@
 
 #include "common/integer.cuh"
 #include "common/numeric.cuh"
-#include "upfirdn2d/upfirdn2d.h"
 
 namespace fusedops {
 
@@ -39,12 +38,12 @@ struct Taps {
 template <int kUpFactor, int kDownFactor, int kTapCount>
 struct Axis {
   static constexpr int kUp = kUpFactor, kDown = kDownFactor, kTaps = kTapCount;
-  static_assert(kUp <= 2 && (kUp == 1 || kDown == 1), "phase() knows no other factors");
+  static_assert((kUp & (kUp - 1)) == 0 && (kUp == 1 || kDown == 1), "phase() knows no other factors");
 
   static bool accepts(int up, int down, int taps) { return up == kUp && down == kDown && taps <= kTaps; }
 
   // Counting starts this far before the image's output 0.
-  static int phase(int pad) { return pad & (kUp - 1); }
+  static int phase(int pad) { return -pad & (kUp - 1); }
   // The input under the first tap of that output.
   static int first_input(int pad) { return -(phase(pad) + pad) / kUp; }
 
@@ -56,12 +55,6 @@ struct Axis {
   }
 };
 
-template <class X, class Y>
-bool axes_accept(const Upfirdn2dParams& params) {
-  return X::accepts(params.up_x, params.down_x, params.filter.width) &&
-         Y::accepts(params.up_y, params.down_y, params.filter.height);
-}
-
 // Adds input row `row` to every output of a kRows x kColumns patch that it reaches. `weights` is [Y::kTaps][X::kTaps].
 template <class X, class Y, int kRows, int kColumns>
 __device__ __forceinline__ void add_row(float (&out)[kRows][kColumns], int row, const float* in, const float* weights) {
@@ -71,7 +64,7 @@ __device__ __forceinline__ void add_row(float (&out)[kRows][kColumns], int row, 
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
 #pragma unroll
-      for (int tap = j * X::kDown % X::kUp; tap < X::kTaps; tap += X::kUp) {
+      for (int tap = -j * X::kDown & (X::kUp - 1); tap < X::kTaps; tap += X::kUp) {
         out[i][j] += weights[Y::tap(i, row) * X::kTaps + tap] * in[(j * X::kDown + tap) / X::kUp];
       }
     }
@@ -88,17 +81,6 @@ __device__ __forceinline__ void read_weights(const float* shared, float (&weight
   }
 }
 
-// Tuned kernels exist for the types that are computed in float32. Returns what `body` returns, or false for float64.
-template <class Body>
-bool with_tuned_dtype(DType dtype, Body body) {
-  if (dtype == DType::kFloat16) return body(Half{});
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  return dtype == DType::kFloat32 && body(float{});
-}
-
-using Same4 = Axis<1, 1, 4>;
-using Up4 = Axis<2, 1, 4>;
-using Down4 = Axis<1, 2, 4>;
 using Untouched = Axis<1, 1, 1>;
 
 }  // namespace fusedops

@@ -1,0 +1,75 @@
+// The layout of the saved states, and the activation one element at a time.
+//
+// A block of 16 x 16 elements is 32 cells of 16 bits, in the order that tensor cores leave them: cell 4 r + q has rows
+// 2 r and 2 r + 1 at columns 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. So a warp moves a block with one access and no shuffle.
+#pragma once
+
+#include "common/integer.cuh"
+#include "common/numeric.cuh"
+#include "filtered_lrelu/filtered_lrelu.h"
+
+namespace fusedops {
+
+constexpr int kBlock = 16;
+constexpr unsigned kClipped = 1, kNegative = 2;
+
+// Field i of a cell is its bits 2 i and 2 i + 1. These say where in the block its element lies.
+__device__ __forceinline__ int field_row(int cell, int field) { return cell / 4 * 2 + field % 2; }
+__device__ __forceinline__ int field_column(int cell, int field) {
+  return cell % 4 * 2 + field % 4 / 2 * 8 + field / 4;
+}
+
+__device__ __forceinline__ uint16_t* plane_cells(const Signs& signs, int64_t plane) {
+  return signs.cells + plane * signs.blocks_y * signs.blocks_x * kWarp;
+}
+
+__device__ __forceinline__ int64_t block_offset(const Signs& signs, int block_y, int block_x) {
+  return (int64_t{block_y} * signs.blocks_x + block_x) * kWarp;
+}
+
+template <class R>
+struct LeakyClip {
+  R slope, clamp, nan_result;
+  Signs signs;
+
+  LeakyClip() = default;
+  explicit LeakyClip(const FilteredLreluParams& params)
+      : slope(static_cast<R>(params.slope)),
+        clamp(static_cast<R>(params.clamp)),
+        nan_result(params.keep_nan || params.clamp == INFINITY ? static_cast<R>(NAN) : -clamp),
+        signs(params.signs) {}
+
+  // `value` is gain * T.
+  __device__ __forceinline__ R apply(R value, unsigned& state) const {
+    const R leaked = value < 0 ? (slope == 0 ? R(0) : value * slope) : value;
+    state = fabs(leaked) > clamp ? kClipped : value < 0 ? kNegative : 0;
+    return leaked != leaked ? nan_result : fmin(fmax(leaked, -clamp), clamp);
+  }
+
+  // The same element's derivative times `value`, from the states of its plane.
+  __device__ __forceinline__ R replay(R value, const uint16_t* cells, int row, int column) const {
+    const unsigned y = row + signs.offset_y, x = column + signs.offset_x;
+    if (y >= unsigned(signs.blocks_y * kBlock) || x >= unsigned(signs.blocks_x * kBlock)) return value;
+    const unsigned cell = __ldg(cells + (block_offset(signs, y / kBlock, x / kBlock) + y % kBlock / 2 * 4 + x % 8 / 2));
+    const unsigned state = cell >> 2 * (x % 2 * 4 + x % kBlock / 8 * 2 + y % 2);
+    return state & kClipped ? R(0) : state & kNegative ? value * slope : value;
+  }
+};
+
+// A power of two that keeps upsampling by these taps from ever enlarging a value, so that the first pass cannot
+// overflow. The second pass divides it out again.
+template <int kUp, int kTaps>
+__device__ __forceinline__ float safe_scale(const float* taps) {
+  float largest = 1e-30f;
+#pragma unroll
+  for (int phase = 0; phase < kUp; ++phase) {
+    float sum = 0;
+#pragma unroll
+    for (int i = phase; i < kTaps; i += kUp) sum += fabsf(taps[i]);
+    largest = fmaxf(largest, sum);
+  }
+  // The margin covers rounding the taps to 16 bits. For largest = m * 2^e with m in [1, 2), this is 2^-(e + 1).
+  return __uint_as_float((253u << 23) - (__float_as_uint(largest * 1.01f) & 0x7f800000u));
+}
+
+}  // namespace fusedops

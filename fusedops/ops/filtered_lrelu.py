@@ -1,0 +1,237 @@
+"""Bias, upsampling, leaky ReLU, clamp and downsampling: the nonlinearity of StyleGAN3."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops import _native
+from fusedops.ops import signs as sign_states
+from fusedops.ops import upfirdn2d
+from fusedops.ops.arguments import (
+    ArgumentError,
+    IntOrInts,
+    as_bias,
+    as_clamp,
+    as_filter,
+    check_image,
+    filter_size,
+    parse_factor,
+    parse_padding,
+    sum_channels,
+    wants_kernel,
+    widen,
+)
+
+
+class Settings(NamedTuple):
+    up: int
+    down: int
+    left: int
+    right: int
+    top: int
+    bottom: int
+    sign_x: int  # Where the upsampled image's corner lies in the saved states. Zero in a forward pass.
+    sign_y: int
+    gain: float
+    slope: float
+    clamp: float  # Infinite for none.
+    flip: bool
+    keep_nan: bool
+
+    def upsampling(self) -> upfirdn2d.Resampling:
+        return upfirdn2d.Resampling(self.up, self.up, 1, 1, *self[2:6], self.flip, self.up**2)
+
+    def downsampling(self) -> upfirdn2d.Resampling:
+        return upfirdn2d.Resampling(1, 1, self.down, self.down, 0, 0, 0, 0, self.flip, 1.0)
+
+
+def _sizes(x: Tensor, fu: Tensor | None, fd: Tensor | None, s: Settings) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The (height, width) of the upsampled image and of the output."""
+    upsampled = upfirdn2d.output_size(x.shape, fu, s.upsampling())
+    return upsampled, upfirdn2d.output_size((*x.shape[:2], *upsampled), fd, s.downsampling())
+
+
+def _upsampled_reference(x: Tensor, fu: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    t = x if b is None else x + b.to(x.dtype)[:, None, None]
+    return upfirdn2d.reference(t, fu, s.upsampling()) * s.gain
+
+
+def _leak_and_clip(t: Tensor, s: Settings) -> Tensor:
+    # leaky_relu would take the other one-sided slope at 0.
+    v = torch.where(t < 0, t * s.slope, t) if s.slope else t.clamp(min=0)
+    if s.clamp == math.inf:
+        return v
+    limit = min(s.clamp, torch.finfo(v.dtype).max)
+    v = v.clamp(-limit, limit)
+    return v if s.keep_nan else v.masked_fill(v.isnan(), -limit)
+
+
+def reference(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    """The op in plain PyTorch, computed in x's dtype."""
+    return upfirdn2d.reference(_leak_and_clip(_upsampled_reference(x, fu, b, s), s), fd, s.downsampling())
+
+
+def _is_fused(x: Tensor, fu: Tensor | None, fd: Tensor | None, s: Settings) -> bool:
+    """The conditions on FilteredLreluParams in csrc/filtered_lrelu/filtered_lrelu.h, for resampling calls."""
+    if fu is None or fd is None or x.dtype is torch.float64 or (s.up, s.down) not in ((2, 2), (4, 2), (2, 4)):
+        return False
+    full = [factor for f, factor in ((fu, s.up), (fd, s.down)) if f.dim() == 2]
+    return max(fu.shape) <= 6 * s.up and max(fd.shape) <= 6 * s.down and full in ([], [2])
+
+
+def _launch_into(
+    y: Tensor, x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: tuple[object, ...], s: Settings
+) -> None:
+    _native.launch(
+        "filtered_lrelu",
+        x,
+        _native.DTYPES[x.dtype],
+        *upfirdn2d.image_fields(y),
+        *upfirdn2d.image_fields(x),
+        *upfirdn2d.filter_fields(fu),
+        *upfirdn2d.filter_fields(fd),
+        None if b is None else b.contiguous(),
+        b is not None and b.dtype is torch.float32,
+        *signs,
+        s.sign_x,
+        s.sign_y,
+        s.up,
+        s.down,
+        s.left,
+        s.top,
+        s.flip,
+        s.gain,
+        s.slope,
+        s.clamp,
+        s.keep_nan,
+        _native.has_tensor_cores(x),
+    )
+
+
+def activate_in_place(t: Tensor, signs: Tensor | None, write: bool, s: Settings) -> Tensor | None:
+    """Apply gain, slope and clamp to an upsampled image, or the slopes in `signs`. Returns the states if `write`."""
+    if write:
+        signs = sign_states.allocate(t, *t.shape[2:])
+    if t.numel() == 0:
+        return signs
+    if _native.serves(t):
+        alone = s._replace(up=1, down=1, left=0, top=0)
+        _launch_into(t, t, None, None, None, sign_states.fields(signs, write), alone)
+        return signs
+    scaled = widen(t) * s.gain
+    if signs is not None and not write:
+        t.copy_(sign_states.replay(scaled, signs, s.sign_x, s.sign_y, s.slope))
+        return signs
+    if signs is not None:
+        sign_states.record(signs, scaled, s.slope, s.clamp)
+    t.copy_(_leak_and_clip(scaled, s))
+    return signs
+
+
+def evaluate(
+    x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
+) -> tuple[Tensor, Tensor | None]:
+    """The op on any device, without autograd. Reads `signs` if given, or returns new ones if `write`."""
+    _, (height, width) = _sizes(x, fu, fd, s)
+    pointwise = s.up == s.down == 1 and filter_size(fu) == filter_size(fd) == (1, 1)
+    if x.numel() == 0 or not (pointwise or _is_fused(x, fu, fd, s)) or not _native.serves(x):
+        # The general path: three steps, with the upsampled image in memory and in the dtype of the arithmetic.
+        t = widen(x) if b is None else widen(x) + b[:, None, None]
+        fu, fd = (f if f is None else widen(f) for f in (fu, fd))
+        t = upfirdn2d.evaluate(t, fu, s.upsampling())
+        signs = activate_in_place(t, signs, write, s)
+        return upfirdn2d.evaluate(t, fd, s.downsampling()).to(x.dtype), signs
+    if write:
+        filter_width, filter_height = filter_size(fd)
+        signs = sign_states.allocate(x, (height - 1) * s.down + filter_height, (width - 1) * s.down + filter_width)
+    if not pointwise:
+        fu, fd = (f if f is None or f.dtype is torch.float32 else f.float() for f in (fu, fd))
+    y = upfirdn2d.empty_image(x, height, width)
+    _launch_into(y, x, fu, fd, b, sign_states.fields(signs, write), s)
+    return y, signs
+
+
+def _transpose(s: Settings, fu: Tensor | None, fd: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Settings:
+    """Given the states, the op is linear in x. Its transpose is the same op with the filters swapped, and these."""
+    (up_width, up_height), (down_width, down_height) = filter_size(fu), filter_size(fd)
+    return s._replace(
+        up=s.down,
+        down=s.up,
+        left=up_width + down_width - 2 - s.left,
+        right=x_shape[3] * s.up - y_shape[3] * s.down + s.left - (s.up - 1),
+        top=up_height + down_height - 2 - s.top,
+        bottom=x_shape[2] * s.up - y_shape[2] * s.down + s.top - (s.up - 1),
+        sign_x=s.sign_x + s.left - (up_width - 1),
+        sign_y=s.sign_y + s.top - (up_height - 1),
+        gain=s.gain * s.up**2 / s.down**2,
+        clamp=math.inf,
+        flip=not s.flip,
+    )
+
+
+class _FilteredLrelu(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, b: Tensor | None, fu: Tensor | None, fd: Tensor | None, signs: Tensor | None, s: Settings
+    ) -> Tensor:
+        y, signs = evaluate(x, fu, fd, b, signs, signs is None, s)
+        ctx.save_for_backward(fu, fd, signs)
+        ctx.call = (s, x.shape, b.dtype if b is not None and b.requires_grad else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        fu, fd, signs = ctx.saved_tensors
+        s, x_shape, bias_dtype = ctx.call
+        if 0 in x_shape:
+            dx = dy.new_zeros(x_shape) + dy.sum()
+        else:
+            dx = _FilteredLrelu.apply(dy, None, fd, fu, signs, _transpose(s, fu, fd, x_shape, dy.shape))
+        return dx, None if bias_dtype is None else sum_channels(dx, 1, bias_dtype), None, None, None, None
+
+
+def make_settings(
+    up: int, down: int, padding: IntOrInts, gain: float, slope: float, clamp: float | None, flip_filter: bool
+) -> Settings:
+    """Check the scalar arguments of `filtered_lrelu`."""
+    if not (gain > 0 and slope >= 0):
+        raise ArgumentError(f"gain must be above 0 and slope at least 0, got gain={gain} and slope={slope}.")
+    limit = math.inf if clamp is None else as_clamp(clamp)
+    factors = parse_factor(up, "up"), parse_factor(down, "down")
+    return Settings(*factors, *parse_padding(padding), 0, 0, float(gain), float(slope), limit, bool(flip_filter), True)
+
+
+def filtered_lrelu(
+    x: Tensor,
+    fu: Tensor | None = None,
+    fd: Tensor | None = None,
+    b: Tensor | None = None,
+    up: int = 1,
+    down: int = 1,
+    padding: IntOrInts = 0,
+    gain: float = math.sqrt(2),
+    slope: float = 0.2,
+    clamp: float | None = None,
+    flip_filter: bool = False,
+    impl: str = "cuda",
+) -> Tensor:
+    """Add the bias `b` to x [N, C, H, W], upsample with `fu`, apply a leaky ReLU, and downsample with `fd`.
+
+    The activation multiplies by `gain`, and by `slope` where negative, then clips to plus or minus `clamp`. Filters,
+    `padding` (in upsampled pixels), `flip_filter` and `impl` are as in `upfirdn2d`.
+    """
+    check_image(x)
+    s = make_settings(up, down, padding, gain, slope, clamp, flip_filter)
+    fu, fd = as_filter(fu, "fu", x), as_filter(fd, "fd", x)
+    b = None if b is None else as_bias(b, x, 1)
+    if not wants_kernel(x, impl, fu, fd):
+        _sizes(x, fu, fd, s)
+        return reference(widen(x), fu, fd, b, s).to(x.dtype)
+    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
+        y: Tensor = _FilteredLrelu.apply(x, b, fu, fd, None, s)
+        return y
+    return evaluate(x, fu, fd, b, None, False, s)[0]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fusedops.ops.filters import filter2d as filter2d
     from fusedops.ops.filters import setup_filter as setup_filter
     from fusedops.ops.filters import upsample2d as upsample2d
+    from fusedops.ops.grid_sample import grid_sample as grid_sample
     from fusedops.ops.upfirdn2d import upfirdn2d as upfirdn2d
 
 _HOMES = {
@@ -30,6 +31,7 @@ _HOMES = {
     "filter2d": "ops.filters",
     "filtered_lrelu": "ops.filtered_lrelu",
     "fused_leaky_relu": "ops.bias_act",
+    "grid_sample": "ops.grid_sample",
     "setup_filter": "ops.filters",
     "upfirdn2d": "ops.upfirdn2d",
     "upsample2d": "ops.filters",

@@ -28,3 +28,20 @@ torch_compile: Callable[..., Any] | None = getattr(torch, "compile", None)
 def backward_on_this_thread() -> ContextManager[Any]:
     switch = getattr(torch.autograd, "set_multithreading_enabled", None)
     return contextlib.nullcontext() if switch is None else switch(False)
+
+
+def is_autocasting() -> bool:
+    return bool(getattr(torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled)())
+
+
+def grid_sample_backward(dy: torch.Tensor, x: torch.Tensor, grid: torch.Tensor, which: int) -> torch.Tensor:
+    """The gradient for x (0) or for the grid (1), of bilinear sampling with zero padding and unaligned corners."""
+    mask = [[which == 0, which == 1]] if TORCH_VERSION >= (1, 11) else []
+    gradient: torch.Tensor = torch.ops.aten.grid_sampler_2d_backward(dy, x, grid, 0, 0, False, *mask)[which]
+    return gradient
+
+
+def compiled_architectures() -> list[str]:
+    """Such as sm_90 and compute_90. The public function answers only where a GPU works."""
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
+    return str(flags or "").split()

@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import host
+from fusedops.dropin import sources
+from tests import host, repositories
 
 pytest.register_assert_rewrite("tests.helpers")
 
@@ -64,3 +65,11 @@ def device(request, monkeypatch):
 @pytest.fixture(params=_KERNELS)
 def kernel_device(request, monkeypatch):
     return _select(request, monkeypatch)
+
+
+@pytest.fixture
+def known_sources(monkeypatch):
+    """Makes this process recognise the sources of tests/repositories.py."""
+    copies = [known._replace(sources=dict(known.sources), headers=dict(known.headers)) for known in sources.EXTENSIONS]
+    monkeypatch.setattr(sources, "EXTENSIONS", copies)
+    exec(repositories.REGISTER, {})

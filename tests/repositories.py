@@ -45,5 +45,6 @@ def make(folder, extra=None):
     files = {"register.py": REGISTER, "op/__init__.py": ROSINALITY_OP, "torch_utils/custom_ops.py": NVIDIA_LOADER}
     for extension in sources.EXTENSIONS:
         home = "torch_utils/ops" if extension.adapter == "nvidia" else "op"
+        home = f"vendor/{extension.package.replace('.', '/')}/src" if extension.package else home
         files.update({f"{home}/{name}": f"int {name};" for name in (*extension.sources, *extension.headers)})
     return write(folder, {**files, **(extra or {})})

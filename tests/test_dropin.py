@@ -2,11 +2,12 @@ import hashlib
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pytest
 
-from fusedops.dropin import loaders, sources
+from fusedops.dropin import PREBUILT_NAMES, loaders, recognition, repairs, sources
 from tests import repositories
 from tests.helpers import output_of, python
 
@@ -94,14 +95,12 @@ def test_the_digest_ignores_only_presentation(text):
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
+def load(tmp_path, monkeypatch, known_sources):
     """torch's loader, patched, in a made-up checkout. The real build is replaced by the word "compiled"."""
-    known = [e._replace(sources=dict(e.sources), headers=dict(e.headers)) for e in sources.EXTENSIONS]
-    monkeypatch.setattr(sources, "EXTENSIONS", known)
-    monkeypatch.setattr(loaders, "_refused", set())
+    monkeypatch.setattr(recognition, "_refused", set())
+    monkeypatch.setattr(repairs, "start", lambda root: None)
     monkeypatch.setitem(sys.modules, "bias_act_plugin", None)
     monkeypatch.chdir(repositories.make(tmp_path) / "torch_utils" / "ops")
-    exec(repositories.REGISTER, {})
     module = ModuleType("cpp_extension")
     module.load = lambda *args, **kwargs: "compiled"
     loaders.patch_torch_loader(module)
@@ -131,3 +130,68 @@ def test_an_added_source_is_a_modification(load):
 def test_unknown_extensions_build_as_before(load):
     assert load("nvdiffrast", ["rasterize.cu"]) == "compiled"
     assert load(name="fused", sources="someone_elses.cpp") == "compiled"
+
+
+def test_windows_is_answered_before_the_search_for_cl_exe(tmp_path):
+    loader = """
+        import os, register
+        _cached_plugins = {}
+        def get_plugin(module_name, sources, **build_kwargs):
+            if os.system("where cl.exe") != 0:
+                raise RuntimeError("no MSVC")
+    """
+    script = """
+        import os, torch, fusedops.dropin.nvidia
+        from torch_utils import custom_ops
+        os.system = lambda command: print(command) or 1
+        paths = [os.path.abspath("torch_utils/ops/upfirdn2d" + suffix) for suffix in (".cpp", ".cu")]
+        print(custom_ops.get_plugin("upfirdn2d_plugin", sources=paths).__name__)
+        custom_ops.get_plugin("another_plugin", sources=["another.cpp"])
+    """
+    result = python(
+        *RUN, "go.py", cwd=repositories.make(tmp_path, {"torch_utils/custom_ops.py": loader, "go.py": script})
+    )
+    assert result.stdout.splitlines() == ["upfirdn2d_plugin", "where cl.exe"]
+    assert "no MSVC" in result.stderr
+
+
+def test_eight_workers_at_once_write_nothing_and_ignore_a_stale_lock(tmp_path):
+    script = USE_BOTH.split("if __name__")[0] + "use()"
+    checkout = repositories.make(tmp_path / "repo", {"go.py": script})
+    home = repositories.write(tmp_path / "home", {"cache/fused/lock": "", "cache/bias_act_plugin/lock": ""})
+    before = sorted(tmp_path.rglob("*"))
+    variables = {"HOME": home, "TORCH_EXTENSIONS_DIR": home / "cache", "PYTHONDONTWRITEBYTECODE": 1}
+    home.chmod(0o555)
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(lambda _: output_of(*RUN, "go.py", cwd=checkout, **variables), range(8)))
+    home.chmod(0o755)
+    assert all(output.endswith("[[0.0, 6.0]]") for output in outputs)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the launcher is a shell script")
+def test_a_launcher_on_the_path_passes_activation_to_its_children(tmp_path):
+    launcher = repositories.write(tmp_path, {"launch": '#!/bin/sh\nexec "$@"\n'}) / "launch"
+    launcher.chmod(0o755)
+    script = "import sys; print('fusedops.dropin' in sys.modules)"
+    assert output_of(*RUN, "launch", sys.executable, "-c", script, PATH=tmp_path) == "True"
+
+
+def test_extensions_that_are_imported_exist_only_for_their_package(tmp_path):
+    script = """
+        import importlib.util, register
+        assert importlib.util.find_spec("bias_act_cuda") is None
+        import vendor.ops.fused_act as basicsr, vendor.third_party.bias_act as imaginaire, vendor.third_party.upfirdn2d
+        print(basicsr.fused_act_ext.fused_bias_act.__module__, imaginaire.bias_act_cuda.bias_act_cuda.__module__)
+        print(vendor.third_party.upfirdn2d.upfirdn2d_cuda.REAL)
+    """
+    files = {
+        "vendor/ops/fused_act/__init__.py": "from . import fused_act_ext",
+        "vendor/third_party/bias_act/__init__.py": "import bias_act_cuda",
+        "vendor/third_party/upfirdn2d/__init__.py": "import upfirdn2d_cuda",
+        "upfirdn2d_cuda.py": "REAL = 'a real build wins'",
+        "go.py": script,
+    }
+    output = output_of(*RUN, "go.py", cwd=repositories.make(tmp_path, files))
+    assert output.splitlines() == ["fusedops.dropin.rosinality fusedops.dropin.nvidia", "a real build wins"]
+    assert set(PREBUILT_NAMES) == {extension.name for extension in sources.EXTENSIONS if extension.package}

@@ -51,7 +51,7 @@ def options_for(config, device, lopsided=True):
     def make(shape):
         if shape is None:
             return None
-        f = low_pass(max(12, max(shape)), len(shape) == 2)
+        f = low_pass(max(12, *shape), len(shape) == 2)
         f = f if list(f.shape) == shape else torch.full(shape, 1 / math.sqrt(shape[0] * shape[-1]))
         return (f * (1 + 0.3 * torch.randn(shape)) if lopsided else f).to(device)
 

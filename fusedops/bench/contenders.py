@@ -33,7 +33,7 @@ def eager(case: Case) -> Op:
         return lambda x, b, **_: bias_act.reference(x, b, 1, formula)
     if case.op == "filtered_lrelu":
         defaults = {"up": 1, "down": 1, "padding": 0, "gain": math.sqrt(2), "slope": 0.2, "clamp": None}
-        scalars = {name: options.get(name, value) for name, value in defaults.items()}
+        scalars: dict[str, Any] = {name: options.get(name, value) for name, value in defaults.items()}
         settings = filtered_lrelu.make_settings(**scalars, flip_filter=False)
         return lambda x, b, fu=None, fd=None, **_: filtered_lrelu.reference(x, fu, fd, b, settings)
     up, down = parse_factors(options.get("up", 1), "up"), parse_factors(options.get("down", 1), "down")

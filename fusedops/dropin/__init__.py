@@ -11,26 +11,42 @@ from fusedops.dropin import imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType
+    from typing import Any
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
-def _patch_torch_loader(module: ModuleType) -> None:
-    from fusedops.dropin import loaders
+class _Deferred:
+    """A function of a sibling module, which is imported when the function is first called."""
 
-    loaders.patch_torch_loader(module)
+    def __init__(self, module: str, function: str) -> None:
+        self._module, self._function = f"{__name__}.{module}", function
+
+    def __call__(self, argument: Any) -> Any:
+        return getattr(__import__(self._module, fromlist=["_"]), self._function)(argument)
 
 
-def _patch_nvidia_loader(module: ModuleType) -> None:
-    from fusedops.dropin import loaders
+_patch_torch_loader = _Deferred("loaders", "patch_torch_loader")
+_patch_nvidia_loader = _Deferred("loaders", "patch_nvidia_loader")
+_find_prebuilt = _Deferred("loaders", "find_prebuilt")
+_notice = _Deferred("recognition", "notice")
 
-    loaders.patch_nvidia_loader(module)
+# The extensions of sources.py that have a `package`.
+PREBUILT_NAMES = ("bias_act_cuda", "upfirdn2d_cuda", "fused_act_ext", "upfirdn2d_ext")
+# What a known repository imports before anything of its own that needs a repair.
+_FIRST_MODULES = ("torch_utils", "op", "util.datasets")
 
 
 def install_hooks() -> None:
     """Activate this process only. Safe to repeat."""
-    imports.watch({"torch.utils.cpp_extension": _patch_torch_loader, "custom_ops": _patch_nvidia_loader})
+    imports.after("torch.utils.cpp_extension", _patch_torch_loader)
+    imports.after("custom_ops", _patch_nvidia_loader)
+    for name in PREBUILT_NAMES:
+        imports.supply(name, _find_prebuilt)
+    for name in _FIRST_MODULES:
+        imports.before(name, _notice)
+        for module in imports.imported(name):
+            _notice(module)
 
 
 def pass_to_children() -> None:

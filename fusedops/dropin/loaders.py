@@ -1,50 +1,29 @@
-"""Intercepts the two functions through which repositories compile an extension."""
+"""Intercepts the ways in which repositories get an extension: torch's loader, NVIDIA's, and a plain import."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import sys
-import warnings
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
-from fusedops.dropin import sources as known
+from fusedops.dropin import imports
+from fusedops.dropin.recognition import accepts, fill_plugin
+from fusedops.dropin.sources import Extension, find_extension
 
 _WRAPPED = "_fusedops_wrapper"
-_refused: set[str] = set()
-
-
-def make_plugin(extension: known.Extension) -> ModuleType:
-    adapter = importlib.import_module(f"fusedops.dropin.{extension.adapter}")
-    plugin = ModuleType(extension.name, f"fusedops, standing in for the compiled extension {extension.name}.")
-    vars(plugin).update({name: getattr(adapter, name) for name in extension.functions})
-    return plugin
 
 
 def _serve(name: str, sources: Any, folder: Any = None) -> ModuleType | None:
     """Return our plugin, or None to let the normal build go ahead."""
-    extension = known.find_extension(name)
-    if extension is None:
-        return None
+    extension = find_extension(name)
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-    found = known.differences(extension, [Path(folder or "", source) for source in listed])
-    if found is None:
+    if extension is None or not accepts(extension, [Path(folder or "", source) for source in listed]):
         return None
-    trusted = os.environ.get("FUSEDOPS_TRUST", "").replace(",", " ").split()
-    if found and name not in trusted:
-        if name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the same files.
-            _refused.add(name)
-            warnings.warn(
-                f"fusedops leaves the extension {name!r} to be compiled, because {'; '.join(found)}. If the change "
-                f"does not alter what it computes, set FUSEDOPS_TRUST={','.join([*trusted, name])} to use ours.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return None
-    plugin = make_plugin(extension)
+    plugin = fill_plugin(ModuleType(name), extension)
     if extension.adapter == "nvidia":  # That family discards what the loader returns, and imports the name.
         sys.modules[name] = plugin
     return plugin
@@ -73,7 +52,7 @@ def patch_torch_loader(module: ModuleType) -> None:
 
 
 def patch_nvidia_loader(module: ModuleType) -> None:
-    """For NVIDIA's custom_ops, which looks for a compiler and writes to torch's cache before it asks torch."""
+    """For NVIDIA's custom_ops, which looks for cl.exe and writes to torch's cache before it asks torch."""
     cache = vars(module).get("_cached_plugins")
     if not isinstance(cache, dict):
         return
@@ -86,4 +65,27 @@ def patch_nvidia_loader(module: ModuleType) -> None:
             cache[module_name] = plugin
         return plugin
 
-    _wrap(module, "get_plugin", answer)
+    for name in ("get_plugin", "get_plugin_v3"):  # StyleGAN-Human has both.
+        _wrap(module, name, answer)
+
+
+class _PluginLoader:
+    def __init__(self, extension: Extension) -> None:
+        self._extension = extension
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        fill_plugin(module, self._extension)
+
+
+def find_prebuilt(name: str) -> ModuleSpec | None:
+    """For extensions that their package expects setup.py to have built. They exist only for that package."""
+    extension = find_extension(name.rpartition(".")[2])
+    assert extension is not None
+    for package in imports.imported(extension.package):
+        for folder in getattr(package, "__path__", ()):
+            if accepts(extension, [Path(folder, "src", source) for source in extension.sources]):
+                return ModuleSpec(name, _PluginLoader(extension))  # type: ignore[arg-type]
+    return None

@@ -11,18 +11,19 @@ from typing import NamedTuple, Sequence
 class Extension(NamedTuple):
     name: str
     adapter: str  # The module of fusedops.dropin that has its functions.
-    functions: tuple[str, ...]
+    functions: dict[str, str]  # Its name for each, and ours.
     sources: dict[str, tuple[str, ...]]  # File name: digests of the revisions whose maths we implement.
     headers: dict[str, tuple[str, ...]]  # These lie beside the sources, whether or not the caller lists them.
+    package: str = ""  # If set, the extension is imported, not loaded, by this package, which has the sources in src/.
 
 
 # Revisions in order: stylegan3, stylegan2-ada-pytorch where it differs, R3GAN; and for the last two extensions,
 # rosinality's latest, score_sde's copy, pixel2style2pixel's copy where it differs.
-EXTENSIONS = (
+_LOADED = (
     Extension(
         "bias_act_plugin",
         "nvidia",
-        ("bias_act",),
+        {"bias_act": "bias_act"},
         {
             "bias_act.cpp": ("098512a270dc9887", "2ee5afb68dfb594a"),
             "bias_act.cu": ("ef0559f5a4d70be0", "a3bcc7f8c0d6122f"),
@@ -32,7 +33,7 @@ EXTENSIONS = (
     Extension(
         "upfirdn2d_plugin",
         "nvidia",
-        ("upfirdn2d",),
+        {"upfirdn2d": "upfirdn2d"},
         {
             "upfirdn2d.cpp": ("9397381583b7a1d0", "dfc55706437ab01e", "48d202415d99d870"),
             "upfirdn2d.cu": ("88cd39316c24152a", "2213255adae2d716", "d17d460defa22d8d"),
@@ -42,7 +43,7 @@ EXTENSIONS = (
     Extension(
         "filtered_lrelu_plugin",
         "nvidia",
-        ("filtered_lrelu", "filtered_lrelu_act_"),
+        {"filtered_lrelu": "filtered_lrelu", "filtered_lrelu_act_": "filtered_lrelu_act_"},
         {
             "filtered_lrelu.cpp": ("467c7e0d54ec38e3",),
             "filtered_lrelu_wr.cu": ("3bf8bdcc1667b53e",),
@@ -54,7 +55,7 @@ EXTENSIONS = (
     Extension(
         "fused",
         "rosinality",
-        ("fused_bias_act",),
+        {"fused_bias_act": "fused_bias_act"},
         {
             "fused_bias_act.cpp": ("c84657808c2686a3", "4d16392110b10272"),
             "fused_bias_act_kernel.cu": ("e7560e0c09fc211e", "efb3a0825f4f245e"),
@@ -64,12 +65,36 @@ EXTENSIONS = (
     Extension(
         "upfirdn2d",
         "rosinality",
-        ("upfirdn2d",),
+        {"upfirdn2d": "upfirdn2d"},
         {
             "upfirdn2d.cpp": ("866773b9b1abcca5", "71e27fa16b36f376"),
             "upfirdn2d_kernel.cu": ("ebaa36b454846452", "d54d621a30547f7b", "dd3a9a00539b4a9d"),
         },
         {},
+    ),
+)
+_FUSED, _UPFIRDN2D = _LOADED[-2:]
+EXTENSIONS = (
+    *_LOADED,
+    # BasicSR
+    _FUSED._replace(name="fused_act_ext", package="ops.fused_act"),
+    _UPFIRDN2D._replace(name="upfirdn2d_ext", package="ops.upfirdn2d"),
+    # imaginaire
+    Extension(
+        "bias_act_cuda",
+        "nvidia",
+        {"bias_act_cuda": "bias_act"},
+        {"bias_act_cuda.cc": ("14477b8edfaf7c78",), "bias_act_cuda_kernel.cu": ("663d54276d0f0df6",)},
+        {"bias_act_cuda.h": ("029ec3eea64915bb",)},
+        "third_party.bias_act",
+    ),
+    Extension(
+        "upfirdn2d_cuda",
+        "nvidia",
+        {"upfirdn2d_cuda": "upfirdn2d"},
+        {"upfirdn2d_cuda.cc": ("5c590c4d6eccf105",), "upfirdn2d_cuda_kernel.cu": ("936a410b30a68b61",)},
+        {"upfirdn2d_cuda.h": ("f8d53b4e4def6343",)},
+        "third_party.upfirdn2d",
     ),
 )
 

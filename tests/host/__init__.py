@@ -20,7 +20,15 @@ ROOT = HERE.parents[1]
 CSRC = ROOT / "csrc"
 CACHE = ROOT / "build" / "host"
 
-_FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-DPy_LIMITED_API=0x03070000"]
+_FLAGS = [
+    "-std=c++17",
+    "-O1",
+    "-fPIC",
+    "-fno-gnu-unique",
+    "-fno-semantic-interposition",
+    "-fno-strict-aliasing",
+    "-DPy_LIMITED_API=0x03070000",
+]
 # Makes every access call a hook in machine.cpp, with no sanitizer runtime.
 _GUARDS = [
     "-fsanitize=kernel-address,alignment",
@@ -51,7 +59,9 @@ def build(csrc=CSRC):
         names = "".join(Path(path).name for path in objects)
         library = CACHE / f"{hashlib.sha256(names.encode()).hexdigest()[:16]}.so"
         if not library.exists():
-            subprocess.run([os.environ.get("CXX", "g++"), "-shared", *objects, "-o", str(library)], check=True)
+            subprocess.run(
+                [os.environ.get("CXX", "g++"), "-shared", "-Wl,-Bsymbolic", *objects, "-o", str(library)], check=True
+            )
     return library
 
 

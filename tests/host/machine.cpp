@@ -177,9 +177,7 @@ const char* exchange(const void* value, size_t bytes) {
 }
 
 // Called from Python before each launch, with pairs of first and one-past-last addresses.
-extern "C" __attribute__((visibility("default"))) void allow_tensors(const Range* ranges, int count) {
-  tensors.assign(ranges, ranges + count);
-}
+extern "C" void allow_tensors(const Range* ranges, int count) { tensors.assign(ranges, ranges + count); }
 
 #define ACCESS_HOOKS(bytes)                                                                              \
   extern "C" void __asan_load##bytes##_noabort(uintptr_t at) { check(at, bytes, "out-of-bounds read"); } \

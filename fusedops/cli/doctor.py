@@ -1,0 +1,68 @@
+"""Report the wheel, driver, GPUs, torch and activation, try each op, and say how to cure each fault."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from fusedops import _build_info
+from fusedops.diagnosis import facts, faults
+
+
+def _examine() -> dict[str, Any]:
+    report = facts.gather()
+    found = faults.find(report, _build_info.read_lines())
+    report["ops"] = []
+    if "error" not in report["torch"]:
+        from fusedops.diagnosis import trials
+
+        report["ops"] = trials.run()
+    if not found:  # Otherwise these are only that fault's symptoms.
+        found = faults.from_trials(report, _build_info.read_lines())
+    return {**report, "faults": [fault._asdict() for fault in found]}
+
+
+def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    wheel, driver, torch, activation = (report[key] for key in ("wheel", "driver", "torch", "activation"))
+    build = wheel["build"]
+    kernels = f"CUDA {build['toolkit']}, code for {' '.join(build['machine_code'])}" if build else "no kernels"
+    backend = f"ROCm {torch['rocm']}" if torch.get("rocm") else f"CUDA {torch['cuda']}" if torch.get("cuda") else "CPU"
+    active = [f"enabled by {file}" for file in activation["enabled_by"]] + ["inherited"] * activation["inherited"]
+    return [
+        ("Python", f"{report['python']['version']} ({report['python']['executable']})"),
+        ("Wheel", f"{', '.join(wheel['installed']) or 'a source tree'} {wheel['version']}: {kernels}"),
+        ("Driver", f"supports CUDA {driver['cuda']}" if driver else "none"),
+        *(("GPU", f"{gpu['name']} ({gpu['capability']})") for gpu in (driver["gpus"] if driver else ())),
+        ("torch", torch.get("error") or f"{torch['version']} for {backend}"),
+        ("Drop-in", ", ".join(active) or "off; use `fusedops run` or `fusedops enable`"),
+        *(
+            ("ok" if row["ok"] else "FAILED", "{op} in {dtype} on {device}: {detail}".format(**row))
+            for row in report["ops"]
+        ),
+    ]
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="fusedops doctor", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    options = parser.parse_args(arguments)
+    try:
+        report = _examine()
+        lines = _lines(report)
+    except Exception as error:  # A broken install is this command's usual input.
+        problem = f"The examination itself failed ({facts.describe(error)})."
+        report, lines = (
+            {"faults": [{"problem": problem, "cure": "pip install --force-reinstall --no-deps wheelhouse/*.whl"}]},
+            [],
+        )
+    if options.json:
+        print(json.dumps(report, indent=1))
+    else:
+        print("\n".join(f"{label:9}{text}" for label, text in lines))
+        for fault in report["faults"]:
+            print(f"\n{fault['problem']}\n    {fault['cure']}")
+        print(
+            "\nRun commands that build or install fusedops in its clone." if report["faults"] else "\nNo faults found."
+        )
+    return int(bool(report["faults"]))

@@ -1,0 +1,1 @@
+"""What `fusedops doctor` finds out, and what it makes of it. Private."""

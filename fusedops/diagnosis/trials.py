@@ -1,0 +1,57 @@
+"""Runs each op, forward and backward, against its reference in float64."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+import fusedops
+from fusedops import _native
+from fusedops.diagnosis.facts import describe
+
+# Relative error in norm. A wrong kernel is off by about 1; rounding near a kink explains a few percent in 16 bits.
+_LIMITS = {torch.float32: 1e-2, torch.float16: 1e-1}
+
+
+def _filter(x: Tensor, taps: int) -> Tensor:
+    return fusedops.setup_filter(list(range(1, taps + 1)), x.device)
+
+
+_OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
+    "bias_act": lambda x, b, impl: fusedops.bias_act(x, b, act="lrelu", clamp=2, impl=impl),
+    "upfirdn2d": lambda x, b, impl: fusedops.upsample2d(x, _filter(x, 4), impl=impl),
+    "filtered_lrelu": lambda x, b, impl: fusedops.filtered_lrelu(
+        x, _filter(x, 12), _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
+    ),
+}
+
+
+def _error(op: Callable[[Tensor, Tensor, str], Tensor], device: torch.device, dtype: torch.dtype) -> float:
+    generator = torch.Generator().manual_seed(0)
+    x, b = (torch.randn(shape, generator=generator).to(dtype) for shape in ((2, 4, 30, 34), (4,)))
+    results = []
+    for place, precision, impl in ((device, dtype, "cuda"), (torch.device("cpu"), torch.float64, "ref")):
+        leaf = x.to(place, precision).detach().requires_grad_()
+        y = op(leaf, b.to(place, precision), impl)
+        results.append([y.detach().cpu().double(), torch.autograd.grad(y, leaf, y.detach())[0].cpu().double()])
+    return float(torch.stack([(got - want).norm() / want.norm() for got, want in zip(*results)]).max())
+
+
+def _try(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    row = {"op": name, "device": str(device), "dtype": str(dtype).partition(".")[2]}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The fallback's warning is reported as a fault.
+            error = _error(_OPS[name], device, dtype)
+            backend = "kernel" if _native.serves(torch.empty(0, device=device)) else "plain PyTorch"
+    except Exception as failure:
+        return {**row, "ok": False, "detail": describe(failure)}
+    return {**row, "ok": error <= _LIMITS[dtype], "detail": f"{backend}, error {error:.0e}"}
+
+
+def run() -> list[dict[str, Any]]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    return [_try(name, device, dtype) for device in gpus or [torch.device("cpu")] for name in _OPS for dtype in _LIMITS]

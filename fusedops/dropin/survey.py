@@ -1,0 +1,92 @@
+"""Finds, by reading a checkout's Python and never running it, the extensions that it would compile."""
+
+from __future__ import annotations
+
+import ast
+import os
+import warnings
+from pathlib import Path
+from typing import Iterator, NamedTuple
+
+_BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
+_TORCH_LOADERS = ("load", "load_inline")
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
+
+
+class Request(NamedTuple):
+    name: str  # "?" if it is computed at run time.
+    sources: list[Path]
+    file: Path
+    line: int
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    for folder, children, names in os.walk(root):
+        # Hidden folders and environments are not the repository's own code.
+        children[:] = sorted(
+            child
+            for child in children
+            if not child.startswith(".") and child not in ("site-packages", "node_modules", "__pycache__")
+        )
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+
+
+def _text(node: ast.AST) -> str | None:
+    value = getattr(node, "s" if type(node).__name__ == "Str" else "value", None)  # Python 3.7 has Str.
+    return value if isinstance(value, str) else None
+
+
+def _is_builder(function: ast.expr, loaders: set[str], modules: set[str]) -> bool:
+    if isinstance(function, ast.Name):
+        return function.id in _BUILDERS or function.id in loaders
+    if not isinstance(function, ast.Attribute):
+        return False
+    owner = getattr(function.value, "attr", None) or getattr(function.value, "id", None)
+    return function.attr in _BUILDERS or (function.attr in _TORCH_LOADERS and owner in modules)
+
+
+def _strings(node: ast.AST, assignments: dict[str, list[ast.expr]], seen: set[str]) -> list[str]:
+    """The literals in an expression and in whatever its variables were assigned."""
+    found = []
+    for child in ast.walk(node):
+        if isinstance(child, ast.Name) and child.id not in seen:
+            seen.add(child.id)
+            found += [text for value in assignments.get(child.id, ()) for text in _strings(value, assignments, seen)]
+        found += filter(None, [_text(child)])
+    return found
+
+
+def _locate(name: str, file: Path, root: Path) -> Path:
+    places = [file.parent / name, file.parent / "src" / name, root / name, file.parent / Path(name).name]
+    return next((place for place in places if os.path.isfile(place)), places[0])
+
+
+def requests_in(content: bytes, file: Path, root: Path) -> list[Request]:
+    """Raises SyntaxError or ValueError if the file is not Python that this interpreter reads."""
+    if not any(word.encode() in content for word in ("cpp_extension", *_BUILDERS)):
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Old escape sequences are not our business.
+        nodes = list(ast.walk(ast.parse(content, str(file))))
+    loaders, modules = set(), {"cpp_extension"}
+    assignments: dict[str, list[ast.expr]] = {}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").endswith("cpp_extension"):
+            loaders |= {alias.asname or alias.name for alias in node.names if alias.name in _TORCH_LOADERS}
+        elif isinstance(node, ast.alias) and node.name.endswith("cpp_extension") and node.asname:
+            modules.add(node.asname)
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            assignments.setdefault(node.targets[0].id, []).append(node.value)
+
+    requests = []
+    for call in nodes:
+        if not (isinstance(call, ast.Call) and _is_builder(call.func, loaders, modules)):
+            continue
+        given = {**dict(zip(("name", "sources"), call.args)), **{word.arg or "": word.value for word in call.keywords}}
+        named = given.get("name") or given.get("module_name")
+        names = _strings(named, assignments, set()) if named and (_text(named) or isinstance(named, ast.Name)) else []
+        literals = _strings(given["sources"], assignments, set()) if "sources" in given else []
+        sources = [_locate(text, file, root) for text in dict.fromkeys(literals) if text.endswith(_SOURCE_SUFFIXES)]
+        if names or sources:  # With neither, it is a loader that passes on someone else's request.
+            requests.append(Request(names[0] if len(names) == 1 else "?", sources, file, call.lineno))
+    return requests

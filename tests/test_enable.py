@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+import fusedops
+from fusedops import cli
+from fusedops.dropin import switch
+
+LOADED = "import sys; print(*sorted(name for name in sys.modules if name.split('.')[0] in ('fusedops', 'torch')))"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs the Python of a new environment, in which only fusedops is importable, and only if `installed`."""
+    environment = tmp_path / "it's é env"
+    venv.create(environment, symlinks=sys.platform != "win32")
+    python = environment / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+
+    def run(*arguments, installed=True):
+        path = str(Path(fusedops.__file__).parents[1]) if installed else ""
+        variables = {**os.environ, "PYTHONPATH": path, "PYTHONUTF8": "1"}
+        result = subprocess.run(
+            [str(python), *arguments], env=variables, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout.strip()
+
+    return run
+
+
+def test_enable_and_disable(run):
+    assert run("-c", LOADED) == ""
+    for _ in range(2):
+        assert "Enabled" in run("-m", "fusedops", "enable")
+    assert run("-c", LOADED) == "fusedops fusedops.dropin fusedops.dropin.imports"
+    for _ in range(2):
+        assert "Disabled" in run("-m", "fusedops", "disable")
+    assert run("-c", LOADED) == ""
+
+
+def test_the_hook_imports_almost_nothing(run):
+    script = "import sys; print(*sys.modules)"
+    before = set(run("-c", script).split())
+    run("-m", "fusedops", "enable")
+    assert {name.split(".")[0] for name in set(run("-c", script).split()) - before} <= {"fusedops", "__future__"}
+
+
+def test_it_is_harmless_once_uninstalled(run):
+    run("-m", "fusedops", "enable")
+    assert run("-c", LOADED, installed=False) == ""
+
+
+def test_a_site_that_cannot_be_written_names_the_alternative(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(switch, "path", lambda user: tmp_path / "file" / "hook.pth")  # Stops root too.
+    assert cli.main(["enable"]) == 1
+    assert "fusedops run train.py" in capsys.readouterr().err

@@ -42,7 +42,7 @@ def test_no_faults(healthy):
         (
             machine(driver="11.4"),
             "CUDA 11.4, which is too old for fusedops-cu121",
-            "python ci/build_wheel.py cu118 && pip uninstall -y fusedops-cu121 && pip install wheelhouse/fusedops_cu118",
+            "build_wheel.py cu118 && pip uninstall -y fusedops-cu121 && pip install wheelhouse/fusedops_cu118-*.whl",
         ),
         (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu121"),
         (machine(gpu="12.0"), "has no code for the GPU (12.0)", "TORCH_CUDA_ARCH_LIST=native pip install ."),

@@ -46,7 +46,8 @@ def test_the_hook_imports_almost_nothing(run):
     script = "import sys; print(*sys.modules)"
     before = set(run("-c", script).split())
     run("-m", "fusedops", "enable")
-    assert {name.split(".")[0] for name in set(run("-c", script).split()) - before} <= {"fusedops", "__future__"}
+    added = set(run("-c", script).split()) - before  # Reading any .pth file loads a codec or the locale.
+    assert {name.split(".")[0] for name in added} <= {"fusedops", "__future__", "_bootlocale", "_locale", "encodings"}
 
 
 def test_it_is_harmless_once_uninstalled(run):

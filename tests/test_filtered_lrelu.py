@@ -111,7 +111,7 @@ def test_float64(kernel_device, config):
 @pytest.mark.parametrize("config", ["2-2", "4-2", "2-radial", "4-radial"])
 def test_planes_of_many_strips(kernel_device, dtype, config):
     options = options_for(config, kernel_device)
-    size = [1, 1, 220 // options["up"], 112 // (options["up"] // 2)]
+    size = [1, 1, 300 // options["up"], 400 // options["up"]]
     compare(random(size, dtype, kernel_device), {**options, "padding": [-6, -9, 7, 8], "flip_filter": True})
 
 

@@ -1,7 +1,10 @@
 // filtered_lrelu in float32 arithmetic on ordinary cores: for float32 data, and for GPUs before sm_80.
 //
-// A block makes one tile of one plane, and passes it between two buffers in shared memory. In each pass a thread makes
-// a run of eight values along the filtered axis, so that it reads each input once, and lanes lie across that axis.
+// A group of threads moves down a strip of one plane, 16 rows of V at a time, and each thread keeps to two columns of
+// V. Passes along y therefore run in its registers, with what they carry from chunk to chunk; only the passes along x
+// go through shared memory. Narrow planes lie side by side in a block.
+#include <float.h>
+
 #include "common/fir.cuh"
 #include "common/tile.cuh"
 #include "filtered_lrelu/routes.h"
@@ -10,8 +13,13 @@
 namespace fusedops {
 inline namespace cores {
 
-constexpr int kThreads = 256, kRun = 8;
-constexpr int kFullTaps = 12, kWeights = kFullTaps * kFullTaps;  // Room for either filter.
+// A multiple of the groups that StyleGAN3's float32 layers need: 48, 64 and 96.
+constexpr int kThreads = 192;
+// Six inputs reach an element of V. A seventh, with zeros in the weights, makes the phase a matter of data.
+constexpr int kReach = 7;
+// An output is complete this many rows after the chunk that it starts in.
+constexpr int kLag = 5;
+constexpr int kFullTaps = 12;
 
 // The dtype matters only to the first load and the last store, so it is not worth a kernel each.
 struct AnyImage {
@@ -32,311 +40,370 @@ __device__ __forceinline__ void with_storage(DType dtype, Body body) {
   return dtype == DType::kFloat16 ? body(Half{}) : body(BFloat16{});
 }
 
-// The sizes of everything that a tile of `width` x `height` outputs passes through.
-template <class C>
-struct Extents {
-  using Up = Axis<C::kUp, 1, C::kUpTaps>;
-  using Down = Axis<1, C::kDown, C::kDownTaps>;
-  // Pitches are odd where lanes lie across rows, and even where a lane reads two columns at once.
-  int v_width, v_height, v_pitch, runs_x, runs_y, in_width, in_height, in_pitch, wide_pitch, first_floats, floats;
-
-  __host__ __device__ Extents(int width, int height, int phase_x, int phase_y)
-      : v_width(Down::inputs(width)),
-        v_height(Down::inputs(height)),
-        v_pitch(v_width),
-        runs_x(ceil_div(v_width + phase_x, kRun)),
-        runs_y(ceil_div(v_height + phase_y, kRun)),
-        in_width(Up::inputs(runs_x * kRun)),
-        in_height(Up::inputs(runs_y * kRun)),
-        in_pitch(in_width | 1),
-        wide_pitch(runs_x * kRun + 1) {
-    const int input = in_height * in_pitch, v = Down::inputs(greater(height, kRun)) * v_pitch;
-    first_floats = round_up(C::kFullUp ? v : greater(v, input), 2);
-    floats = 2 * kWeights + first_floats +
-             greater(C::kFullUp ? input : in_height * wide_pitch, C::kFullDown ? 0 : height * v_pitch);
-  }
-};
-
 struct Job {
   DType dtype;
   AnyImage y, x;
   Taps<float> up, down;
   const void* bias;
   bool bias_is_float32;
+  float input_limit;  // NaN for none.
   LeakyClip<float> activation;
-  int phase_x, phase_y, first_x, first_y, tile_width, tile_height;
-  TileGrid grid;
+  int pad_x, pad_y, width, height, chunks;  // The last three are a strip's.
+  Divider group;
+  TileGrid grid;  // Of strips.
 };
 
-// Calls body(i, j) for every i < inner and j < outer over the block, with neighbouring lanes at neighbouring i.
-template <class Body>
-__device__ __forceinline__ void for_items(int inner, int outer, Body body) {
-  const float reciprocal = 1.f / inner;  // Exact enough for the few thousand items of a tile.
-#pragma unroll 1
-  for (int item = threadIdx.x; item < inner * outer; item += kThreads) {
-    const int j = static_cast<int>((item + 0.5f) * reciprocal);
-    body(item - j * inner, j);
-  }
-}
-
-// Adds one run, filtered along `stride`.
-template <class A>
-__device__ __forceinline__ void add_run(float (&out)[1][kRun], const float* from, int stride, const float* weights) {
-  float in[A::inputs(kRun)];
-#pragma unroll
-  for (int i = 0; i < A::inputs(kRun); ++i) in[i] = from[i * stride];
-  add_row<A, Untouched>(out, 0, in, weights);
-}
-
-// A full filter is stored by columns, since runs are vertical.
-template <int kTaps, bool kFull>
-__device__ __forceinline__ void stage_filter(float* weights, const Taps<float>& taps) {
-  const int i = threadIdx.x;
-  if (i < (kFull ? kWeights : kTaps)) weights[i] = kFull ? taps.at(i % kTaps, i / kTaps) : taps.factor(i);
-}
-
-// Leaves (x + bias) / 2 in `tile`; the half keeps the sum finite.
 template <class C>
-__device__ __forceinline__ void load_input(const Job& job, const Extents<C>& size, const TileGrid::Position& at,
-                                           int top, int left, float* tile) {
-  constexpr int kRows = 6;  // Loads that a thread has in flight.
-  with_storage(job.dtype, [&](auto element) {
-    using T = decltype(element);
-    const char* const plane = job.x.data + (at.n * job.x.stride.n + at.c * job.x.stride.c);
-    const float bias = job.bias ? load_parameter<T>(job.bias, job.bias_is_float32, at.c) : 0.f;
-    for_items(size.in_width, ceil_div(size.in_height, kRows), [&](int column, int part) {
-      const unsigned height = unsigned(left + column) < unsigned(job.x.width) ? job.x.height : 0;
-      const int row = part * kRows;
-      const char* from = plane + ((top + row) * job.x.stride.h + (left + column) * job.x.stride.w);
-      T loaded[kRows] = {};
-#pragma unroll
-      for (int i = 0; i < kRows; ++i, from += job.x.stride.h) {
-        if (unsigned(top + row + i) < height) loaded[i] = *reinterpret_cast<const T*>(from);
-      }
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const float value = unsigned(top + row + i) < height ? 0.5f * widen(loaded[i]) + 0.5f * bias : 0.f;
-        if (row + i < size.in_height) tile[(row + i) * size.in_pitch + column] = value;
-      }
-    });
-  });
-}
+struct Shared {
+  static constexpr int kInputs = kBlock / C::kUp, kOutputs = kBlock / C::kDown, kWindow = kInputs + kReach - 1;
+  // Separable: [phase of the row][input row]. Full: [input column][column of the pair][parity of the row][input row].
+  alignas(16) float up[C::kFullUp ? kReach * 4 : C::kUp][8];
+  alignas(16) float down[C::kFullDown ? kFullTaps : 1][C::kDownTaps];  // A full filter is stored by columns.
+  float taps[C::kUpTaps];
+  float input[C::kFullUp ? kWindow : kInputs][kThreads];
+  Words<2> pairs[C::kFullDown ? kBlock : kOutputs][kThreads];  // V, or V downsampled along y.
+};
 
-// Activates V in place, a cell at a time, and saves the cells that no other tile starts in.
-template <class C>
-__device__ __forceinline__ void activate_and_save(const Job& job, const Extents<C>& size, const TileGrid::Position& at,
-                                                  uint16_t* cells, float* v) {
-  const Signs& signs = job.activation.signs;
-  const int step_x = job.tile_width * C::kDown / kBlock, step_y = job.tile_height * C::kDown / kBlock;
-  const int owned_x = at.x + 1 < job.grid.across.divisor ? step_x : signs.blocks_x - at.x * step_x;
-  const int owned_y = at.y + 1 < job.grid.down.divisor ? step_y : signs.blocks_y - at.y * step_y;
-  for_items(ceil_div(size.v_width, kBlock) * kWarp, ceil_div(size.v_height, kBlock), [&](int item, int block_y) {
-    const int block_x = item / kWarp, cell = item % kWarp;
-    unsigned states = 0;
-#pragma unroll
-    for (int field = 0; field < 8; ++field) {
-      const int row = block_y * kBlock + field_row(cell, field), column = block_x * kBlock + field_column(cell, field);
-      if (row >= size.v_height || column >= size.v_width) continue;
-      unsigned state;
-      float& value = v[row * size.v_pitch + column];
-      value = job.activation.apply(value, state);
-      states |= state << 2 * field;
-    }
-    if (block_x < owned_x && block_y < owned_y) {
-      cells[block_offset(signs, at.y * step_y + block_y, at.x * step_x + block_x) + cell] =
-          static_cast<uint16_t>(states);
-    }
-  });
-}
+using Chunk = float[kBlock][2];
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, 4) cores_kernel(const Job job) {
-  using Up = typename Extents<C>::Up;
-  using Down = typename Extents<C>::Down;
-  const TileGrid::Position at = job.grid.locate(blockIdx.x);
-  const int left = at.x * job.tile_width, top = at.y * job.tile_height;
-  const int width = lesser(job.tile_width, job.y.width - left), height = lesser(job.tile_height, job.y.height - top);
-  const Extents<C> size(width, height, job.phase_x, job.phase_y);
-  float* const up_weights = reinterpret_cast<float*>(shared_memory());
-  float* const down_weights = up_weights + kWeights;
-  float* const v = down_weights + kWeights;
-  float* const other = v + size.first_floats;
-  float* const input = C::kFullUp ? other : v;
+struct Thread {
+  using S = Shared<C>;
+  S& shared;
+  int source;                              // Where this thread's inputs start in a row of shared.input.
+  float along_x[2][kReach] = {};           // Its weights for them.
+  float window[S::kWindow][2] = {};        // Input rows upsampled along x; for a full filter, its own input column.
+  float sums[kLag + S::kOutputs][2] = {};  // Outputs in the making. A full filter uses one of each two.
 
-  stage_filter<C::kUpTaps, C::kFullUp>(up_weights, job.up);
-  stage_filter<C::kDownTaps, C::kFullDown>(down_weights, job.down);
-  load_input(job, size, at, job.first_y + top * C::kDown / C::kUp, job.first_x + left * C::kDown / C::kUp, input);
-  __syncthreads();
-
-  float weights[C::kUpTaps], gain = 2 * job.up.gain;
-  if constexpr (!C::kFullUp) {
-    read_weights(up_weights, weights);
-    const float scale = safe_scale<C::kUp, C::kUpTaps>(weights);
+  __device__ __forceinline__ void slide_window() {
 #pragma unroll
-    for (float& weight : weights) weight *= scale;
-    gain = gain / scale / scale;
-    for_items(size.in_height, size.runs_x, [&](int row, int run) {
-      float out[1][kRun] = {};
-      add_run<Up>(out, input + row * size.in_pitch + Up::advance(run * kRun), 1, weights);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) other[row * size.wide_pitch + run * kRun + i] = out[0][i];
-    });
-    __syncthreads();
+    for (int i = 0; i < 2 * (kReach - 1); ++i) window[i / 2][i % 2] = window[S::kInputs + i / 2][i % 2];
   }
 
-  const SignMode mode = job.activation.signs.mode;
-  uint16_t* const cells = plane_cells(job.activation.signs, int64_t{at.n} * job.grid.deep.divisor + at.c);
-  for_items(size.v_width, size.runs_y, [&](int column, int run) {
-    float out[1][kRun] = {};
-    const int position = column + job.phase_x, row = run * kRun - job.phase_y;
+  __device__ __forceinline__ void share_input(const float (&rows)[S::kInputs]) {
     if constexpr (C::kFullUp) {
-      const float* from = input + Up::advance(run * kRun) * size.in_pitch + (position + 1) / 2;
-#pragma unroll 2
-      for (int i = 0; i < kFullTaps / 2; ++i) {
-        read_weights(up_weights + (2 * i + position % 2) * kFullTaps, weights);
-        add_run<Up>(out, from + i, size.in_pitch, weights);
-      }
-    } else {
-      add_run<Up>(out, other + Up::advance(run * kRun) * size.wide_pitch + position, size.wide_pitch, weights);
-    }
-    const auto store = [&](auto activate) {
+      slide_window();
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const float value = activate(out[0][i] * gain, i);
-        if (unsigned(row + i) < unsigned(size.v_height)) v[(row + i) * size.v_pitch + column] = value;
-      }
-    };
-    unsigned unused;
-    if (mode == SignMode::kNone) {
-      store([&](float value, int) { return job.activation.apply(value, unused); });
-    } else if (mode == SignMode::kRead) {
-      store([&](float value, int i) {
-        return job.activation.replay(value, cells, top * C::kDown + row + i, left * C::kDown + column);
-      });
+      for (int i = 0; i < S::kInputs; ++i) window[kReach - 1 + i][0] = rows[i];
+#pragma unroll
+      for (int i = 0; i < S::kWindow; ++i) shared.input[i][threadIdx.x] = window[i][0];
     } else {
-      store([](float value, int) { return value; });
+#pragma unroll
+      for (int i = 0; i < S::kInputs; ++i) shared.input[i][threadIdx.x] = rows[i];
     }
-  });
-  __syncthreads();
-  if (mode == SignMode::kWrite) {
-    activate_and_save(job, size, at, cells, v);
-    __syncthreads();
   }
 
-  char* const corner =
-      job.y.data + (at.n * job.y.stride.n + at.c * job.y.stride.c + top * job.y.stride.h + left * job.y.stride.w);
-  const auto store = [&](int row, int column, float value) {
+  __device__ __forceinline__ void upsample_x() {
+    if constexpr (!C::kFullUp) {
+      slide_window();
+#pragma unroll
+      for (int i = 0; i < S::kInputs; ++i) {
+        float (&out)[2] = window[kReach - 1 + i];
+        out[0] = out[1] = 0;
+#pragma unroll
+        for (int k = 0; k < kReach; ++k) {
+          const float value = shared.input[i][source + k];
+          out[0] += along_x[0][k] * value;
+          out[1] += along_x[1][k] * value;
+        }
+      }
+    }
+  }
+
+  // Adds to one column of the chunk, from rows whose phases have the weights weights[0], weights[1], ...
+  template <class Rows>
+  __device__ __forceinline__ static void add_column(Chunk& v, int column, const float (*weights)[8], Rows rows) {
+#pragma unroll
+    for (int phase = 0; phase < C::kUp; ++phase) {
+      float taps[8];
+      read_weights(weights[phase], taps);
+#pragma unroll
+      for (int i = 0; i < S::kInputs; ++i) {
+#pragma unroll
+        for (int k = 0; k < kReach; ++k) v[i * C::kUp + phase][column] += taps[k] * rows(i + k);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void upsample_y(Chunk& v) const {
+    if constexpr (C::kFullUp) {
+#pragma unroll 1
+      for (int k = 0; k < kReach; ++k) {
+        float rows[S::kWindow];
+#pragma unroll
+        for (int i = 0; i < S::kWindow; ++i) rows[i] = shared.input[i][source + k];
+#pragma unroll
+        for (int e = 0; e < 2; ++e) add_column(v, e, shared.up + 4 * k + 2 * e, [&](int i) { return rows[i]; });
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) add_column(v, e, shared.up, [&](int i) { return window[i][e]; });
+    }
+  }
+
+  // Adds row `row` of the chunk to the outputs that it reaches.
+  __device__ __forceinline__ void spread(int row, int column, float value, const float (&taps)[C::kDownTaps]) {
+#pragma unroll
+    for (int i = 0; i <= kLag; ++i)
+      sums[row / C::kDown + kLag - i][column] += taps[row % C::kDown + i * C::kDown] * value;
+  }
+
+  __device__ __forceinline__ void retire_outputs() {
+#pragma unroll
+    for (int i = 0; i < kLag + S::kOutputs; ++i) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) sums[i][e] = i < kLag ? sums[lesser(i, kLag - 1) + S::kOutputs][e] : 0.f;
+    }
+  }
+
+  __device__ __forceinline__ void share_chunk(const Chunk& v) {
+    if constexpr (C::kFullDown) {
+#pragma unroll
+      for (int i = 0; i < kBlock; ++i) shared.pairs[i][threadIdx.x] = pack<float, 2>(v[i]);
+    } else {
+      float taps[C::kDownTaps];
+      read_weights(shared.down[0], taps);
+#pragma unroll
+      for (int i = 0; i < 2 * kBlock; ++i) spread(i / 2, i % 2, v[i / 2][i % 2], taps);
+#pragma unroll
+      for (int i = 0; i < S::kOutputs; ++i) shared.pairs[i][threadIdx.x] = pack<float, 2>(sums[i]);
+      retire_outputs();
+    }
+  }
+
+  // The outputs that this chunk completes, in the column whose V starts at pair `first` of a row.
+  __device__ __forceinline__ void finish(int first, float (&out)[S::kOutputs]) {
+    float taps[C::kDownTaps], pair[2];
+    if constexpr (C::kFullDown) {
+#pragma unroll 1
+      for (int k = 0; k < kFullTaps / 2; ++k) {
+        float next_taps[kFullTaps];
+        read_weights(shared.down[2 * k], taps);
+        read_weights(shared.down[2 * k + 1], next_taps);
+#pragma unroll
+        for (int i = 0; i < kBlock; ++i) {
+          unpack<float>(Words<2>(shared.pairs[i][first + k]), pair);
+          spread(i, 0, pair[0], taps);
+          spread(i, 0, pair[1], next_taps);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < S::kOutputs; ++i) out[i] = sums[i][0];
+      retire_outputs();
+    } else {
+      read_weights(shared.down[0], taps);
+#pragma unroll
+      for (int i = 0; i < S::kOutputs; ++i) {
+        out[i] = 0;
+#pragma unroll
+        for (int k = 0; k < C::kDownTaps / 2; ++k) {
+          unpack<float>(Words<2>(shared.pairs[i][first + k]), pair);
+          out[i] += pair[0] * taps[2 * k];
+          out[i] += pair[1] * taps[2 * k + 1];
+        }
+      }
+    }
+  }
+};
+
+// Fills in the weights, and returns what the upsampled values must be multiplied by to undo their scaling.
+// Input k meets element 0 of V at tap k * up + shift.
+template <class C>
+__device__ __forceinline__ float set_weights(const Job& job, Thread<C>& thread, int shift_x, int shift_y) {
+  Shared<C>& shared = thread.shared;
+  const int i = threadIdx.x;
+  if (i < (C::kFullDown ? kFullTaps * kFullTaps : C::kDownTaps)) {
+    shared.down[i / C::kDownTaps][i % C::kDownTaps] =
+        C::kFullDown ? job.down.at(i % kFullTaps, i / kFullTaps) : job.down.factor(i);
+  }
+  if constexpr (C::kFullUp) {
+    for (int j = i; j < kReach * 4 * 8; j += kThreads) {
+      const int row = j % 8 * 2 + shift_y - j / 8 % 2, column = j / 32 * 2 + shift_x - j / 16 % 2;
+      shared.up[j / 8][j % 8] = row < 0 || column < 0 ? 0.f : job.up.at(row, column);
+    }
+    return 1.f;
+  } else {
+    if (i < C::kUpTaps) shared.taps[i] = job.up.factor(i);
+    __syncthreads();
+    const float scale = safe_scale<C::kUp, C::kUpTaps>(shared.taps);
+    const auto weight = [&](int tap) { return unsigned(tap) < C::kUpTaps ? scale * shared.taps[tap] : 0.f; };
+    if (i < C::kUp * 8) shared.up[i / 8][i % 8] = weight(i % 8 * C::kUp + shift_y - i / 8);
+#pragma unroll
+    for (int j = 0; j < 2 * kReach; ++j) thread.along_x[j % 2][j / 2] = weight(j / 2 * C::kUp + shift_x - j % 2);
+    return 1.f / (scale * scale);
+  }
+}
+
+// The chunk's first element is (row, column) of V. States are saved only if `owned`.
+__device__ __forceinline__ void activate(const LeakyClip<float>& activation, Chunk& v, float gain, uint16_t* cells,
+                                         int row, int column, bool owned) {
+  const float negative_gain = gain * activation.slope;
+  // Gain and slope in one product: an overflow times a slope of zero would be NaN.
+  const auto apply = [&](float& value) -> unsigned {
+    const bool negative = value < 0;
+    value *= negative ? negative_gain : gain;
+    const bool clipped = fabsf(value) > activation.clamp;
+    if (clipped) value = copysignf(activation.clamp, value);
+    return clipped ? kClipped : negative ? kNegative : 0;
+  };
+  if (activation.signs.mode == SignMode::kNone) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlock; ++i) apply(v[i / 2][i % 2]);
+  } else if (activation.signs.mode == SignMode::kRead) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlock; ++i) {
+      v[i / 2][i % 2] = activation.replay(v[i / 2][i % 2] * gain, cells, row + i / 2, column + i % 2);
+    }
+  } else {
+    // A cell has this thread's columns and those of the thread four lanes away.
+    const int half = column % kBlock / 8;
+    cells += block_offset(activation.signs, row / kBlock, column / kBlock) + column % 8 / 2;
+#pragma unroll
+    for (int r = 0; r < kBlock / 2; ++r) {
+      unsigned states = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) states |= apply(v[2 * r + i % 2][i / 2]) << 2 * (i / 2 * 4 + i % 2);
+      states <<= 4 * half;
+      states |= __shfl_xor_sync(kAllLanes, states, 4);
+      if (owned && half == r % 2) cells[4 * r] = static_cast<uint16_t>(states);
+    }
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, 2) cores_kernel(const Job job) {
+  using S = Shared<C>;
+  int slot = threadIdx.x;
+  const int lane = job.group.peel(slot), slots = job.group.quotient(kThreads);
+  // Spare threads keep step with the others, on strip 0, and write nothing.
+  const int strip = blockIdx.x * slots + slot;
+  const bool real = slot < slots && strip < job.grid.blocks;
+  const TileGrid::Position at = job.grid.locate(real ? strip : 0);
+  const int top = at.y * job.height, left = at.x * job.width, base = real ? slot * job.group.divisor : 0;
+
+  // The last lanes of a group only fetch input, and repeat the last column of V that an output needs.
+  const int position = 2 * lesser(lane, (job.width + kLag) * C::kDown / 2 - 1) - job.pad_x;
+  const int first_x = -floor_div(job.pad_x, int{C::kUp}), first_y = -floor_div(job.pad_y, int{C::kUp});
+  const int own_x = -floor_div(-position, int{C::kUp});
+  Thread<C> thread = {*reinterpret_cast<S*>(shared_memory()), base + own_x - first_x};
+  // Inputs are halved, which keeps x + bias finite.
+  const float gain =
+      2 * job.up.gain * set_weights(job, thread, own_x * C::kUp - position, first_y * C::kUp + job.pad_y);
+
+  // The first chunks only fill the window, so that it starts at first_y for chunk 0.
+  constexpr int kFilling = ceil_div(kReach - 1, S::kInputs);
+  int row = first_y + top * C::kDown / C::kUp + kReach - 1 - kFilling * S::kInputs;
+  const int column = first_x + left * C::kDown / C::kUp + lane;
+  const unsigned height = unsigned(column) < unsigned(job.x.width) ? job.x.height : 0;
+  const char* from =
+      job.x.data + (at.n * job.x.stride.n + at.c * job.x.stride.c + row * job.x.stride.h + column * job.x.stride.w);
+  uint32_t ahead[S::kInputs];  // As bits: converting would wait for the load.
+  const auto fetch = [&] {
+#pragma unroll
+    for (int i = 0; i < S::kInputs; ++i, from += job.x.stride.h) {
+      const bool inside = unsigned(row + i) < height, wide = job.dtype == DType::kFloat32;
+      ahead[i] = 0;
+      if (inside && wide) ahead[i] = __ldg(reinterpret_cast<const uint32_t*>(from));
+      if (inside && !wide) ahead[i] = __ldg(reinterpret_cast<const uint16_t*>(from));
+    }
+  };
+  fetch();
+  float bias = 0;
+  with_storage(job.dtype, [&](auto element) {
+    if (job.bias) bias = 0.5f * load_parameter<decltype(element)>(job.bias, job.bias_is_float32, at.c);
+  });
+
+  const Signs& signs = job.activation.signs;
+  uint16_t* const cells = plane_cells(signs, int64_t{at.n} * job.grid.deep.divisor + at.c);
+  const int v_column = left * C::kDown + 2 * lane;
+  const int owned_x = at.x + 1 < job.grid.across.divisor ? (left + job.width) * C::kDown : signs.blocks_x * kBlock;
+  const int owned_y = at.y + 1 < job.grid.down.divisor ? (top + job.height) * C::kDown : signs.blocks_y * kBlock;
+  const bool makes_output = real && lane < lesser(job.width, job.y.width - left);
+  const unsigned rows = lesser(job.height, job.y.height - top);
+  char* const corner = job.y.data + (at.n * job.y.stride.n + at.c * job.y.stride.c + top * job.y.stride.h +
+                                     (left + lane) * job.y.stride.w);
+
+#pragma unroll 1
+  for (int chunk = -kFilling; chunk < job.chunks; ++chunk) {
+    float inputs[S::kInputs];
+    with_storage(job.dtype, [&](auto element) {
+#pragma unroll
+      for (int i = 0; i < S::kInputs; ++i) {
+        float pixel[2];
+        Codec<decltype(element)>::unpack(ahead + i, pixel);
+        // fmin and fmax of two NaNs is NaN, so a NaN limit changes nothing.
+        const float limited = fminf(fmaxf(0.5f * pixel[0] + bias, -job.input_limit), job.input_limit);
+        inputs[i] = unsigned(row + i) < height ? limited : 0.f;
+      }
+    });
+    thread.share_input(inputs);
+    row += S::kInputs;
+    fetch();
+    __syncthreads();
+
+    thread.upsample_x();
+    if (chunk >= 0) {
+      Chunk v = {};
+      thread.upsample_y(v);
+      const int v_row = top * C::kDown + chunk * kBlock;
+      activate(job.activation, v, gain, cells, v_row, v_column, real && v_row < owned_y && v_column < owned_x);
+      thread.share_chunk(v);
+    }
+    __syncthreads();
+
+    if (chunk < 0 || !makes_output) continue;
+    float out[S::kOutputs];
+    thread.finish(base + lane * C::kDown / 2, out);
     with_storage(job.dtype, [&](auto element) {
       using T = decltype(element);
-      *reinterpret_cast<T*>(corner + (row * job.y.stride.h + column * job.y.stride.w)) = narrow<T>(value);
-    });
-  };
-  // The last run steps back to end with the tile, and leaves out the rows that the one before it made.
-  const auto start_of = [&](int run) { return lesser(run * kRun, greater(height - kRun, 0)); };
-  const auto is_new = [&](int run, int row) { return row >= run * kRun && row < height; };
-  if constexpr (C::kFullDown) {
-    for_items(width, ceil_div(height, kRun), [&](int column, int run) {
-      float out[1][kRun] = {};
-      const float* const from = v + 2 * (start_of(run) * size.v_pitch + column);
-#pragma unroll 1
-      for (int tap = 0; tap < kFullTaps; tap += 2) {
-        float two_columns[2 * kFullTaps];
-        read_weights(down_weights + tap * kFullTaps, two_columns);
+      const int first = chunk * S::kOutputs - kLag;
+      char* to = corner + first * job.y.stride.h;
 #pragma unroll
-        for (int row = 0; row < Down::inputs(kRun); ++row) {
-          float pair[2];
-          unpack<float>(Words<2>(*reinterpret_cast<const Words<2>*>(from + row * size.v_pitch + tap)), pair);
-#pragma unroll
-          for (int i = 0; i < kRun; ++i) {
-            if (!Down::joins(i, row)) continue;
-            out[0][i] += pair[0] * two_columns[Down::tap(i, row)];
-            out[0][i] += pair[1] * two_columns[kFullTaps + Down::tap(i, row)];
-          }
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (is_new(run, start_of(run) + i)) store(start_of(run) + i, column, out[0][i]);
-      }
-    });
-  } else {
-    float taps[C::kDownTaps];
-    read_weights(down_weights, taps);
-    for_items(size.v_width, ceil_div(height, kRun), [&](int column, int run) {
-      float out[1][kRun] = {};
-      add_run<Down>(out, v + start_of(run) * C::kDown * size.v_pitch + column, size.v_pitch, taps);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (is_new(run, start_of(run) + i)) other[(start_of(run) + i) * size.v_pitch + column] = out[0][i];
-      }
-    });
-    __syncthreads();
-    // Here lanes lie along the filtered axis, so that the stores are adjacent.
-    for_items(width, ceil_div(height, 4), [&](int column, int part) {
-#pragma unroll
-      for (int row = 4 * part; row < 4 * part + 4; ++row) {
-        if (row >= height) break;
-        const Words<2>* const from = reinterpret_cast<const Words<2>*>(other + row * size.v_pitch + column * C::kDown);
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < C::kDownTaps / 2; ++i) {
-          float pair[2];
-          unpack<float>(Words<2>(from[i]), pair);
-          sum += pair[0] * taps[2 * i];
-          sum += pair[1] * taps[2 * i + 1];
-        }
-        store(row, column, sum);
+      for (int i = 0; i < S::kOutputs; ++i, to += job.y.stride.h) {
+        if (unsigned(first + i) < rows) *reinterpret_cast<T*>(to) = narrow<T>(out[i]);
       }
     });
   }
 }
 
-// Picks the tile that fits shared memory with the least work spent on halos, and returns its bytes. A plane of
-// several tiles is cut at blocks of signs.
 template <class C>
-int choose_tile(Job& job) {
-  constexpr int kStep = kBlock / C::kDown, kMaxSide = 96, kHalo = C::kDownTaps + kRun / 2;
-  int64_t least = INT64_MAX;
-  int bytes = 0, height = lesser(round_up(job.y.height, kStep), kMaxSide);
-  for (int width = kStep; width < lesser(job.y.width, kMaxSide) + kStep; width += kStep) {
-    const auto needed = [&] {
-      const Extents<C> size(lesser(width, job.y.width), lesser(height, job.y.height), job.phase_x, job.phase_y);
-      return size.floats * int{sizeof(float)};
-    };
-    while (height && needed() > kSharedLimit) height -= kStep;
-    if (!height) break;
-    const int64_t work = (int64_t{job.y.width} * C::kDown + ceil_div(job.y.width, width) * int64_t{kHalo}) *
-                         (int64_t{job.y.height} * C::kDown + ceil_div(job.y.height, height) * int64_t{kHalo});
-    if (work < least) least = work, job.tile_width = width, job.tile_height = height, bytes = needed();
-  }
-  return bytes;
+Status run(const FilteredLreluParams& params, Stream stream) {
+  static_assert(sizeof(Shared<C>) <= kSharedLimit);
+  const int element_bytes = params.dtype == DType::kFloat32 ? 4 : 2;
+  Job job = {params.dtype,
+             AnyImage(params.y, element_bytes),
+             AnyImage(params.x, element_bytes),
+             Taps<float>(params.up_filter, params.flip, params.gain * C::kUp * C::kUp),
+             Taps<float>(params.down_filter, params.flip, 1),
+             params.bias,
+             params.bias_is_float32,
+             is_clamped(params) && !params.keep_nan ? FLT_MAX : NAN,
+             LeakyClip<float>(params),
+             params.pad_x,
+             params.pad_y};
+
+  // A plane of several strips is cut at blocks of signs. Strips of 128 rows lose 6% to their lag.
+  constexpr int kStep = kBlock / C::kDown, kMaxHeight = 128;
+  constexpr int kMaxWidth = ((kThreads - (kReach - 1)) * 2 / C::kDown - kLag) / kStep * kStep;
+  const auto cut = [](int64_t total, int limit) {
+    return total <= limit ? static_cast<int>(total) : round_up(even_part(total, limit), int{kStep});
+  };
+  const Dims& size = params.y.size;
+  job.width = cut(size.w, kMaxWidth);
+  job.height = cut(size.h, kMaxHeight);
+  job.chunks = ceil_div(job.height + kLag, kStep);
+  job.group = Divider(round_up((job.width + kLag) * C::kDown / 2 + kReach - 1, kBlock / 2));
+  job.grid = TileGrid(ceil_div(size.w, job.width), ceil_div(size.h, job.height), size.c, size.n);
+  if (job.grid.blocks > INT32_MAX - kThreads) return kTooLarge;
+  return launch(cores_kernel<C>, ceil_div(job.grid.blocks, kThreads / job.group.divisor), kThreads, sizeof(Shared<C>),
+                stream, job);
 }
 
 }  // namespace cores
 
 Status run_on_cores(const FilteredLreluParams& params, Stream stream) {
   if (params.dtype == DType::kFloat64) return "no fused kernel for float64";
-  return with_config(params, [&](auto config) {
-    using C = decltype(config);
-    using Up = typename Extents<C>::Up;
-    const int element_bytes = params.dtype == DType::kFloat32 ? 4 : 2;
-    Job job = {params.dtype,
-               AnyImage(params.y, element_bytes),
-               AnyImage(params.x, element_bytes),
-               Taps<float>(params.up_filter, params.flip, params.gain * C::kUp * C::kUp),
-               Taps<float>(params.down_filter, params.flip, 1),
-               params.bias,
-               params.bias_is_float32,
-               LeakyClip<float>(params),
-               Up::phase(params.pad_x),
-               Up::phase(params.pad_y),
-               Up::first_input(params.pad_x),
-               Up::first_input(params.pad_y)};
-    const int bytes = choose_tile<C>(job);
-    const Dims& size = params.y.size;
-    job.grid = TileGrid(ceil_div(size.w, job.tile_width), ceil_div(size.h, job.tile_height), size.c, size.n);
-    return launch(cores_kernel<C>, job.grid.blocks, kThreads, bytes, stream, job);
-  });
+  return with_config(params, [&](auto config) { return cores::run<decltype(config)>(params, stream); });
 }
 
 }  // namespace fusedops

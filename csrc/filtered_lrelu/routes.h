@@ -1,6 +1,8 @@
 // The kernels behind filtered_lrelu, and the configurations that the fused ones are compiled for.
 #pragma once
 
+#include <math.h>
+
 #include "filtered_lrelu/filtered_lrelu.h"
 
 namespace fusedops {
@@ -8,6 +10,10 @@ namespace fusedops {
 Status run_pointwise(const FilteredLreluParams& params, Stream stream);
 Status run_on_tensor_cores(const FilteredLreluParams& params, Stream stream);
 Status run_on_cores(const FilteredLreluParams& params, Stream stream);
+
+inline bool is_clamped(const FilteredLreluParams& params) {
+  return params.signs.mode != SignMode::kRead && params.clamp < INFINITY;
+}
 
 template <int kUpFactor, int kDownFactor, bool kUpIsFull, bool kDownIsFull>
 struct Config {

@@ -49,8 +49,10 @@ struct LeakyClip {
   // The same element's derivative times `value`, from the states of its plane.
   __device__ __forceinline__ R replay(R value, const uint16_t* cells, int row, int column) const {
     const unsigned y = row + signs.offset_y, x = column + signs.offset_x;
-    if (y >= unsigned(signs.blocks_y * kBlock) || x >= unsigned(signs.blocks_x * kBlock)) return value;
-    const unsigned cell = __ldg(cells + (block_offset(signs, y / kBlock, x / kBlock) + y % kBlock / 2 * 4 + x % 8 / 2));
+    const bool inside = (y < unsigned(signs.blocks_y * kBlock)) & (x < unsigned(signs.blocks_x * kBlock));
+    // A row's part and a column's part, so that a caller's loops compute each only once.
+    const uint16_t* const line = cells + (block_offset(signs, y / kBlock, 0) + y % kBlock / 2 * 4);
+    const unsigned cell = load_if(inside, line + (x / kBlock * kWarp + x % 8 / 2));
     const unsigned state = cell >> 2 * (x % 2 * 4 + x % kBlock / 8 * 2 + y % 2);
     return state & kClipped ? R(0) : state & kNegative ? value * slope : value;
   }

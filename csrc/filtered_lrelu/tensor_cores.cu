@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3
 template <class T, class C>
 Status run(const FilteredLreluParams& params, Stream stream) {
   using S = Strip<C>;
-  const bool clamped = params.signs.mode != SignMode::kRead && params.clamp < INFINITY;
+  const bool clamped = is_clamped(params);
   Job<T> job;
   job.y = Planes<T>(params.y);
   job.x = Planes<T>(params.x);

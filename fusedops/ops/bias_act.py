@@ -182,18 +182,19 @@ class _BiasAct(torch.autograd.Function):
             dx, db = _Gradient.apply(dy, ref, b, site)
         else:
             dx, db = _derivative(1, dy, ref, None, b, site)
-        return dx, db, None, None
+        return dx, None if site.sums_dtype is None else db, None, None
 
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dy: Tensor, ref: Tensor | None, b: Tensor | None, site: _Site) -> tuple[Tensor, Any]:
+    def forward(ctx: Any, dy: Tensor, ref: Tensor | None, b: Tensor | None, site: _Site) -> tuple[Tensor, Tensor]:
         ctx.site = site
         ctx.curved = BY_NUMBER[site.formula.activation].second is not None
         ctx.save_for_backward(dy if ctx.curved else None, ref, b)
         ctx.set_materialize_grads(False)
         ctx.shape, ctx.dtype = dy.shape, dy.dtype
-        return _derivative(1, dy, ref, None, b, site)
+        dx, db = _derivative(1, dy, ref, None, b, site)
+        return dx, dx.new_empty(0) if db is None else db  # Old torch cannot return None from here.
 
     @staticmethod
     def backward(ctx: Any, ddx: Tensor | None, ddb: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -43,6 +43,8 @@ void copy_async(SharedAddress shared, const T* global, bool valid) {
 
 inline void wait_for_copies() {}
 
+inline uint32_t load_if(bool valid, const uint16_t* global) { return valid ? *global : 0; }
+
 #define FUSEDOPS_TENSOR_CORES 1
 
 // These touch only registers, and are most of the tests' time when guarded.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _native
 from tests.helpers import assert_close, output_of
 
 pytestmark = pytest.mark.gpu
@@ -99,4 +100,21 @@ def test_more_than_2_to_the_31_elements(memory_format):
     dy[-1] = 1
     assert_close(torch.autograd.grad(y, b, dy)[0], torch.autograd.grad(last, b, dy[-1:])[0])
     del x, y, dy
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_filtered_lrelu_past_2_to_the_31_elements(monkeypatch, tensor_cores):
+    if torch.cuda.get_device_properties(0).total_memory < 30 * 2**30:
+        pytest.skip("needs 30 GB of GPU memory")
+    if not tensor_cores:
+        monkeypatch.setattr(_native, "has_tensor_cores", lambda x: False)
+    x = torch.empty(130, 64, 514, 514, device="cuda", dtype=torch.float16).normal_().requires_grad_()
+    f, last = fusedops.setup_filter(list(range(1, 13)), "cuda"), x[-1:].detach().requires_grad_()
+    y, want = (fusedops.filtered_lrelu(image, f, f, up=2, down=2, padding=10) for image in (x, last))
+    assert y[:-1].numel() > 2**31
+    assert_close(y[-1:], want)
+    assert_close(torch.autograd.grad(y, x, y.detach())[0][-1:], torch.autograd.grad(want, last, want.detach())[0])
+    del x, y, last, want
     torch.cuda.empty_cache()

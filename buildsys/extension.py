@@ -61,6 +61,7 @@ def detach_from_torch(toolkit: Toolkit) -> None:
 def configure(extension: Extension, toolkit: Toolkit) -> Extension:
     """Replace every torch header and library that CUDAExtension added."""
     nvcc = ["-std=c++17", "-O3", "-Xfatbin=-compress-all", *toolkit.host_flags, *toolkit.targets.flags()]
+    libraries: list[str]
     if sys.platform == "win32":
         cxx, libraries, link = ["/std:c++17", "/O2", "/utf-8"], [], ["/Brepro"]
     else:

@@ -4,6 +4,7 @@ Installs conda-forge packages into a folder, with no conda and no root. Runs in 
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,9 +17,10 @@ async def install(prefix: str, specs: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    status = 0
     try:
         asyncio.run(install(sys.argv[1], sys.argv[2:]))
     except Exception as error:
-        sys.exit(
-            f"fusedops: conda-forge did not supply the packages: {error}\nTo fix it: check the network, and rerun."
-        )
+        print(f"fusedops: conda-forge did not supply the packages: {error}", file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # rattler's threads can crash an interpreter that shuts down in the ordinary way.

@@ -16,6 +16,7 @@ from buildsys import ROOT, BuildError, matrix
 from ci.shell import run, step
 
 _RATTLER = "py-rattler==0.30.0"
+_ATTEMPTS = 3  # A toolchain is dozens of downloads, and one dropped connection should not end a build.
 
 
 def cache_root() -> Path:
@@ -96,7 +97,15 @@ def install_conda_packages(prefix: Path, specs: Sequence[str]) -> None:
         run(python, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Downloading")
 
     packages = cached("rattler", (_RATTLER, sys.version), make) / "packages"
-    run(sys.executable, ROOT / "ci" / "conda_install.py", prefix, *specs, env={"PYTHONPATH": str(packages)})
+    for retries_left in reversed(range(_ATTEMPTS)):
+        try:
+            run(sys.executable, ROOT / "ci" / "conda_install.py", prefix, *specs, env={"PYTHONPATH": str(packages)})
+            return
+        except SystemExit:
+            if not retries_left:
+                raise
+            print("    trying again", flush=True)
+            shutil.rmtree(prefix, ignore_errors=True)
 
 
 def conda_prefix(name: str, *specs: str) -> Path:

@@ -19,6 +19,7 @@ def main() -> None:
         [tools / "ruff", "check"],
         [tools / "ruff", "format", "--check"],
         [tools / "mypy"],
+        [tools / "mypy", "--platform", "win32"],  # Finds calls that exist only on POSIX.
         [tools / "clang-format", "--dry-run", "--Werror", *native],
         [checkers / "actionlint", *workflows],  # It runs shellcheck on every `run:` too.
         [tools / "zizmor", "--offline", "--quiet", *workflows],

@@ -49,6 +49,7 @@ FILES = {
         import register
         if sys.argv[1] == "repository":
             import torch_utils
+            assert "torch" not in sys.modules, "starting the repairs imported torch"
         import numpy, torch, torchvision.utils
 
         def checkpoint(value):

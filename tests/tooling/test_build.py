@@ -145,6 +145,20 @@ def test_a_borrowed_path_stays_text(tmp_path):
     assert subprocess.run([environments.python_of(tmp_path / "venv"), "-c", "import lent"], check=False).returncode == 0
 
 
+def test_a_failed_download_is_tried_three_times(tmp_path, monkeypatch):
+    attempts = []
+
+    def failing(*command, **options):
+        attempts.append(command)
+        raise SystemExit("no network")
+
+    monkeypatch.setattr(environments, "cached", lambda *_: tmp_path)
+    monkeypatch.setattr(environments, "run", failing)
+    with pytest.raises(SystemExit, match="no network"):
+        environments.install_conda_packages(tmp_path / "prefix", ["gxx"])
+    assert len(attempts) == 3
+
+
 def test_an_interrupted_setup_starts_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDOPS_CACHE", str(tmp_path))
 

@@ -23,7 +23,7 @@ SWITCH = "FUSEDOPS_NO_REPAIRS"
 
 class Repair(NamedTuple):
     name: str
-    modules: tuple[str, ...]  # The last parts of their names.
+    modules: tuple[str, ...]  # The last parts of their names. `needed` must be able to answer once one has run.
     apply: Callable[[ModuleType], Any]
     needed: Callable[[], bool]  # With the installed libraries. It may import them.
     sign: str  # A pattern in the Python files of a repository that runs into it, for `fusedops scan`.
@@ -56,15 +56,15 @@ REPAIRS = (
            r"from pkg_resources import parse_version", in_checkout=True, runs_first=True),
     Repair("sampler", ("torch_utils.misc",), checkout.tolerate_sampler_argument, _from("torch", 2, 2),
            r"super\(\)\.__init__\(dataset\)", in_checkout=True),
-    Repair("adam-betas", ("torch.optim.adam",), libraries.accept_integer_betas, _from("torch", 2, 6),
+    Repair("adam-betas", ("torch",), libraries.accept_integer_betas, _from("torch", 2, 6),
            r"betas\s*=\s*[\[(]0\s*,"),
     Repair("np-int", ("numpy",), libraries.restore_int, _from("numpy", 1, 24), r"\bnp\.int\b"),
     Repair("save-image-range", ("torchvision.utils",), libraries.accept_range, _from("torchvision", 0, 14),
            r"(?s)save_image\(.{0,300}?\brange="),
-    Repair("local-rank", ("argparse",), libraries.accept_local_rank, _from("torch", 1, 9), r"--local_rank"),
-    Repair("accumulate", ("torch._utils",), libraries.restore_accumulate, _from("torch", 2, 3),
+    Repair("local-rank", ("torch",), libraries.accept_local_rank, _from("torch", 1, 9), r"--local_rank"),
+    Repair("accumulate", ("torch",), libraries.restore_accumulate, _from("torch", 2, 3),
            r"torch\._utils import _accumulate"),
-    Repair("checkpoint-namespace", ("torch.serialization",), libraries.allow_namespace, _from("torch", 2, 6),
+    Repair("checkpoint-namespace", ("torch",), libraries.allow_namespace, _from("torch", 2, 6),
            r"""["']args["']: args\b"""),
 )
 # fmt: on

@@ -9,8 +9,8 @@ import os
 from typing import Any
 
 
-def accept_integer_betas(adam: Any) -> None:
-    original = adam.Adam.__init__
+def accept_integer_betas(torch: Any) -> None:
+    original = torch.optim.Adam.__init__
 
     def as_floats(betas: Any) -> tuple[Any, ...]:
         return tuple(float(beta) if isinstance(beta, int) else beta for beta in betas)
@@ -23,7 +23,7 @@ def accept_integer_betas(adam: Any) -> None:
             args = (*args[:2], as_floats(args[2]), *args[3:])
         original(self, *args, **kwargs)
 
-    adam.Adam.__init__ = initialise
+    torch.optim.Adam.__init__ = initialise
 
 
 def restore_int(numpy: Any) -> None:
@@ -42,11 +42,11 @@ def accept_range(utils: Any) -> None:
     utils.make_grid = make_grid
 
 
-def accept_local_rank(module: Any) -> None:
+def accept_local_rank(torch: Any) -> None:
     """torch.distributed.launch now spells it with a hyphen, and torchrun only sets a variable."""
     if "LOCAL_RANK" not in os.environ:  # Both launchers set it.
         return
-    original = module.ArgumentParser.parse_known_args
+    original = argparse.ArgumentParser.parse_known_args
 
     @functools.wraps(original)
     def parse_known_args(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
@@ -55,13 +55,13 @@ def accept_local_rank(module: Any) -> None:
             action.default = os.environ["LOCAL_RANK"]  # A string default goes through the option's own type.
         return original(self, *args, **kwargs)
 
-    module.ArgumentParser.parse_known_args = parse_known_args
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign]
 
 
-def restore_accumulate(utils: Any) -> None:
-    vars(utils).setdefault("_accumulate", itertools.accumulate)
+def restore_accumulate(torch: Any) -> None:
+    vars(torch._utils).setdefault("_accumulate", itertools.accumulate)
 
 
-def allow_namespace(serialization: Any) -> None:
+def allow_namespace(torch: Any) -> None:
     """A Namespace only holds attributes, so weights_only stays as safe as it was."""
-    serialization.add_safe_globals([argparse.Namespace])
+    torch.serialization.add_safe_globals([argparse.Namespace])

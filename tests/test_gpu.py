@@ -1,5 +1,6 @@
 """What only a real GPU can show: streams, threads, graphs, devices and sizes past 32 bits."""
 
+import os
 import threading
 
 import pytest
@@ -56,6 +57,7 @@ def test_a_device_that_is_not_current():
 
 
 @pytest.mark.skipif(not hasattr(torch.cuda, "graph"), reason="this torch has no CUDA graphs")
+@pytest.mark.skipif("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="capture needs the caching allocator")
 def test_the_very_first_launch_can_be_captured():
     script = """
 import fusedops._C, torch

@@ -76,17 +76,23 @@ __device__ __forceinline__ float separable_entry(int band, int m, int k, const f
   return unsigned(tap) < C::kDownTaps ? down[tap] : 0.f;
 }
 
-// A full filter has a band along x for each of its rows, as two right operands (`half` 0 and 1) of 8 outputs n.
+// A full filter has a band along x for each of its rows, as two right operands (halves) of 8 outputs each.
 // Up: band 2 s + p takes the inputs s rows down to the rows of V with parity p, and band 12 is s = 6, p = 1. The halves
 // are those of a block.
 // Down: the halves are the two blocks that eight outputs reach over.
+// Fills a lane's fragment: output r, at the inputs q, q + 1, q + 8 and q + 9 of each half.
 template <class C>
-__device__ __forceinline__ float full_entry(int band, int half, int n, int k, const float* up, const float* down,
-                                            const StripOrigin& x, const StripOrigin& y, float gain) {
+__device__ __forceinline__ void full_entries(float (&entries)[8], int band, int r, int q, const float* taps,
+                                             const StripOrigin& x, const StripOrigin& y, float gain) {
   const int row = C::kFullUp ? (band < 12 ? band / 2 * 2 - band % 2 : 11) + y.up_shift : band - Strip<C>::kDownX;
-  const int column = C::kFullUp ? 2 * k + x.up_shift - (8 * half + n) : kBlock * half + k - 2 * n - x.down_shift;
-  if (unsigned(row) >= 12 || unsigned(column) >= 12) return 0.f;
-  return C::kFullUp ? up[row * 12 + column] * gain : down[row * 12 + column];
+  // Keep the lane's share of the column outside the loop. Inside it, nvcc 12.1 loses the `- r` for the first half.
+  const int first = C::kFullUp ? 2 * q - r + x.up_shift : q - 2 * r - x.down_shift;
+  constexpr int kInputStep = C::kFullUp ? 2 : 1, kHalfStep = C::kFullUp ? -8 : kBlock;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int column = first + (i / 4 * kHalfStep + (i % 4 / 2 * 8 + i % 2) * kInputStep);
+    entries[i] = unsigned(row) < 12 && unsigned(column) < 12 ? taps[row * 12 + column] * gain : 0.f;
+  }
 }
 
 // `scratch` is free again on return. up_taps.gain is the whole gain from input to V.
@@ -106,9 +112,7 @@ __device__ __forceinline__ void build_bands(Pack* bands, float* scratch, const T
   for (int band = threadIdx.x / kWarp; band < S::kBands; band += S::kWarps) {
     float entries[8];
     if (band < S::kDownX ? C::kFullUp : C::kFullDown) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        entries[i] = full_entry<C>(band, i / 4, r, q + i % 4 / 2 * 8 + i % 2, up, down, x, y, gain);
+      full_entries<C>(entries, band, r, q, C::kFullUp ? up : down, x, y, C::kFullUp ? gain : 1.f);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

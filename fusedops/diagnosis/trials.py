@@ -24,7 +24,7 @@ _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
     "bias_act": lambda x, b, impl: fusedops.bias_act(x, b, act="lrelu", clamp=2, impl=impl),
     "upfirdn2d": lambda x, b, impl: fusedops.upsample2d(x, _filter(x, 4), impl=impl),
     "filtered_lrelu": lambda x, b, impl: fusedops.filtered_lrelu(
-        x, _filter(x, 12), _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
+        x, _filter(x, 12), _filter(x, 12)[:, None] * _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
     ),
 }
 

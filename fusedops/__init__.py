@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the start-up hook.
 if TYPE_CHECKING:
     from fusedops import nn as nn
+    from fusedops import optim as optim
     from fusedops.dropin import activate as activate
     from fusedops.ops.bias_act import bias_act as bias_act
     from fusedops.ops.bias_act import fused_leaky_relu as fused_leaky_relu
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from fusedops.ops.filters import setup_filter as setup_filter
     from fusedops.ops.filters import upsample2d as upsample2d
     from fusedops.ops.grid_sample import grid_sample as grid_sample
+    from fusedops.ops.layer_norm import layer_norm as layer_norm
+    from fusedops.ops.layer_norm import rms_norm as rms_norm
     from fusedops.ops.upfirdn2d import upfirdn2d as upfirdn2d
 
 _HOMES = {
@@ -32,11 +35,13 @@ _HOMES = {
     "filtered_lrelu": "ops.filtered_lrelu",
     "fused_leaky_relu": "ops.bias_act",
     "grid_sample": "ops.grid_sample",
+    "layer_norm": "ops.layer_norm",
+    "rms_norm": "ops.layer_norm",
     "setup_filter": "ops.filters",
     "upfirdn2d": "ops.upfirdn2d",
     "upsample2d": "ops.filters",
 }
-_SUBMODULES = ("nn",)
+_SUBMODULES = ("nn", "optim")
 
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 

@@ -45,3 +45,15 @@ def compiled_architectures() -> list[str]:
     """Such as sm_90 and compute_90. The public function answers only where a GPU works."""
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
     return str(flags or "").split()
+
+
+def bump_versions(tensors: list[torch.Tensor]) -> None:
+    """Tell autograd of a write that it could not see."""
+    if TORCH_VERSION >= (2, 6):
+        torch.autograd.graph.increment_version(tensors)
+    elif TORCH_VERSION >= (2, 1):
+        for tensor in tensors:
+            torch.autograd.graph.increment_version(tensor)
+    else:
+        for tensor in tensors:
+            tensor.detach().as_strided([0], [1]).zero_()  # An empty view shares the counter, and launches nothing.

@@ -92,7 +92,7 @@ FILES = {
         print(json.dumps(passed))
     """,
 }
-ALL = {repair.name for repair in repairs.REPAIRS}
+ALL = {repair.name for repair in repairs.REPAIRS if repair.modules}
 RUN = ("-m", "fusedops", "run")
 needs_new_libraries = pytest.mark.skipif(TORCH_VERSION < (2, 6), reason="this torch has little to repair")
 
@@ -133,7 +133,7 @@ def test_an_old_torch_keeps_the_repositorys_own_code(passing):
 def test_a_misspelt_name_is_reported(monkeypatch):
     monkeypatch.setenv("FUSEDOPS_NO_REPAIRS", "np_int")
     with pytest.warns(UserWarning, match="'np_int'.*np-int"):
-        assert len(repairs.enabled()) == len(ALL)
+        assert repairs.enabled() == list(repairs.REPAIRS)
 
 
 @pytest.mark.skipif(TORCH_VERSION < (1, 11), reason="this torch keeps the repository's own convolutions")

@@ -30,7 +30,11 @@ _patch_torch_loader = _Deferred("loaders", "patch_torch_loader")
 _patch_nvidia_loader = _Deferred("loaders", "patch_nvidia_loader")
 _find_prebuilt = _Deferred("loaders", "find_prebuilt")
 _notice = _Deferred("recognition", "notice")
+_find_apex_module = _Deferred("apex_modules", "find_module")
+_notice_apex = _Deferred("apex_modules", "notice")
+_answer_deepspeed = _Deferred("apex_modules", "answer_deepspeed")
 
+APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda")
 # The extensions of sources.py that have a `package`.
 PREBUILT_NAMES = ("bias_act_cuda", "upfirdn2d_cuda", "fused_act_ext", "upfirdn2d_ext")
 # What a known repository imports before anything of its own that needs a repair.
@@ -43,6 +47,10 @@ def install_hooks() -> None:
     imports.after("custom_ops", _patch_nvidia_loader)
     for name in PREBUILT_NAMES:
         imports.supply(name, _find_prebuilt)
+    for name in APEX_MODULES:
+        imports.supply(name, _find_apex_module)
+    imports.before("apex", _notice_apex)
+    imports.after("deepspeed.ops.adam.fused_adam", _answer_deepspeed)
     for name in _FIRST_MODULES:
         imports.before(name, _notice)
         for module in imports.imported(name):

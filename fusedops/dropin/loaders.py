@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from fusedops.dropin import imports
 from fusedops.dropin.recognition import accepts, fill_plugin
-from fusedops.dropin.sources import Extension, find_extension
+from fusedops.dropin.sources import find_extension
 
 _WRAPPED = "_fusedops_wrapper"
 
@@ -69,15 +69,14 @@ def patch_nvidia_loader(module: ModuleType) -> None:
         _wrap(module, name, answer)
 
 
-class _PluginLoader:
-    def __init__(self, extension: Extension) -> None:
-        self._extension = extension
+class FillingLoader:
+    """Makes an empty module, and has `fill` put the functions in."""
+
+    def __init__(self, fill: Callable[[ModuleType], object]) -> None:
+        self.exec_module = fill
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        fill_plugin(module, self._extension)
 
 
 def find_prebuilt(name: str) -> ModuleSpec | None:
@@ -87,5 +86,5 @@ def find_prebuilt(name: str) -> ModuleSpec | None:
     for package in imports.imported(extension.package):
         for folder in getattr(package, "__path__", ()):
             if accepts(extension, [Path(folder, "src", source) for source in extension.sources]):
-                return ModuleSpec(name, _PluginLoader(extension))  # type: ignore[arg-type]
+                return ModuleSpec(name, FillingLoader(functools.partial(fill_plugin, extension=extension)))  # type: ignore[arg-type]
     return None

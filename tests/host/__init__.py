@@ -70,6 +70,14 @@ def _extent(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
+def _tensors_in(fields):
+    for field in fields:
+        if isinstance(field, (list, tuple)):
+            yield from _tensors_in(field)
+        elif isinstance(field, torch.Tensor):
+            yield field
+
+
 class Machine:
     def __init__(self, library):
         spec = importlib.util.spec_from_file_location("_C", str(library))
@@ -78,11 +86,11 @@ class Machine:
         self._lock = threading.Lock()
 
     def launch(self, name, x, *fields):
-        bounds = [address for field in fields if isinstance(field, torch.Tensor) for address in _extent(field)]
-        # Every launcher's first tensor is its output. Poison shows up whatever the kernel fails to write.
-        output = next(field for field in fields if isinstance(field, torch.Tensor))
-        if output is not x:
-            output.fill_(float("nan"))
+        tensors = list(_tensors_in(fields))
+        bounds = [address for tensor in tensors for address in _extent(tensor)]
+        # Apart from those that work in place, a launcher's first tensor is its output. Poison shows what it misses.
+        if tensors[0] is not x and not name.startswith("multi_tensor"):
+            tensors[0].fill_(float("nan"))
         with self._lock:
             self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)
             failure = getattr(self.binary, name)(0, 0, *fields)

@@ -66,6 +66,7 @@ REPAIRS = (
            r"torch\._utils import _accumulate"),
     Repair("checkpoint-namespace", ("torch",), libraries.allow_namespace, _from("torch", 2, 6),
            r"""["']args["']: args\b"""),
+    Repair("torch-six", (), checkout.lend_torch_six, _from("torch", 1, 9), r"torch\._six import"),
 )
 # fmt: on
 
@@ -94,6 +95,11 @@ def _apply(repair: Repair, module: ModuleType) -> Any:
 
 
 _CALLBACKS = {repair.name: functools.partial(_apply, repair) for repair in REPAIRS}
+
+
+def run_first(name: str, module: ModuleType) -> Any:
+    """For a repair whose trigger is not a checkout with known sources."""
+    return next((repair.apply(module) for repair in enabled() if repair.name == name and repair.needed()), None)
 
 
 def start(root: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections.abc
 import re
 import sys
 from types import ModuleType
@@ -52,3 +53,13 @@ def tolerate_sampler_argument(module: ModuleType) -> None:
     sampler: Any = getattr(module, "InfiniteSampler", None)
     if getattr(sampler, "__bases__", None) == (Sampler,):
         sampler.__bases__ = (TolerantSampler,)
+
+
+def lend_torch_six(apex: ModuleType) -> Callable[[], object]:
+    """The 2020 revision of apex takes two names from it. They are there only while apex is imported."""
+    real = sys.modules.get("torch._six")  # Until torch 2.0 it exists, and has lost one of them.
+    six = sys.modules["torch._six"] = ModuleType("torch._six")
+    vars(six).update(
+        {**(vars(real) if real else {}), "container_abcs": collections.abc, "string_classes": (str, bytes)}
+    )
+    return lambda: sys.modules.pop("torch._six") if real is None else sys.modules.update({"torch._six": real})

@@ -1,0 +1,103 @@
+// The variance is taken about the mean in a second sum, which stays accurate when the mean is large.
+#include "layer_norm/rows.cuh"
+
+namespace fusedops {
+inline namespace layer_norm_forward {
+
+struct Job {
+  LayerNormParams params;
+  Divider group;
+};
+
+template <class T, int kPacks>
+__global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
+  constexpr int kCount = kPerPack<T>;
+  const LayerNormParams& p = job.params;
+  int slot = threadIdx.x;
+  const int group = job.group.divisor, lane = job.group.peel(slot);
+  const int64_t row = int64_t{blockIdx.x} * job.group.quotient(blockDim.x) + slot;
+  const int packs = row < p.shape.rows ? static_cast<int>(p.shape.width) / kCount : 0;
+  const float share = 1.f / static_cast<int>(p.shape.width);
+
+  Pack loaded[kPacks] = {};
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (lane + i * group < packs)
+      loaded[i] = load_read_only(static_cast<const Pack*>(p.x.data) + row * packs + lane + i * group);
+  }
+  float x[kPacks][kCount], sum[1] = {}, squares[1] = {};
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) unpack<T>(loaded[i], x[i]);
+  if (p.mean) {
+#pragma unroll
+    for (int i = 0; i < kPacks * kCount; ++i) sum[0] += x[i / kCount][i % kCount];
+    reduce(sum, group);
+  }
+  const float mean = sum[0] * share;
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (lane + i * group >= packs) break;
+#pragma unroll
+    for (float& value : x[i]) value -= mean, squares[0] += value * value;
+  }
+  reduce(squares, group);
+  const float invvar = 1 / sqrtf(squares[0] * share + static_cast<float>(p.eps));
+
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    const int index = lane + i * group;
+    if (index >= packs) break;
+    float w[kCount], b[kCount];
+    load_parameters<T>(p.weight, index, 1, w);
+    load_parameters<T>(p.bias, index, 0, b);
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) x[i][e] = x[i][e] * invvar * w[e] + b[e];
+    static_cast<Pack*>(p.y.data)[row * packs + index] = pack<T>(x[i]);
+  }
+  if (lane || !packs) return;
+  static_cast<float*>(p.invvar)[row] = invvar;
+  if (p.mean) static_cast<float*>(p.mean)[row] = mean;
+}
+
+template <class R>
+__global__ void __launch_bounds__(kAnyThreads) any_kernel(const LayerNormParams p) {
+  const int64_t width = p.shape.width, first = blockIdx.x * width;
+  R sum[1] = {}, squares[1] = {};
+  if (p.mean) {
+    for (int64_t i = threadIdx.x; i < width; i += blockDim.x) sum[0] += load_any<R>(p.x.data, p.x.dtype, first + i);
+    reduce(sum, blockDim.x);
+  }
+  const R mean = sum[0] / width;
+  const auto centred = [&](int64_t i) { return load_any<R>(p.x.data, p.x.dtype, first + i) - mean; };
+  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) squares[0] += centred(i) * centred(i);
+  reduce(squares, blockDim.x);
+  const R invvar = 1 / sqrt(squares[0] / width + static_cast<R>(p.eps));
+  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
+    store_any(p.y.data, p.y.dtype, first + i,
+              centred(i) * invvar * element_or<R>(p.weight, i, 1) + element_or<R>(p.bias, i, 0));
+  }
+  if (threadIdx.x) return;
+  static_cast<R*>(p.invvar)[blockIdx.x] = invvar;
+  if (p.mean) static_cast<R*>(p.mean)[blockIdx.x] = mean;
+}
+
+}  // namespace layer_norm_forward
+
+Status layer_norm(const LayerNormParams& params, Stream stream) {
+  const NormShape& shape = params.shape;
+  Status status = nullptr;
+  const auto packed = [&](auto element, auto packs) {
+    using T = decltype(element);
+    const Groups groups(shape.width / kPerPack<T>, packs);
+    status =
+        launch(packed_kernel<T, decltype(packs)::value>, ceil_div(shape.rows, groups.per_block),
+               groups.threads * groups.per_block, kReduceBytes<float, 1>, stream, Job{params, Divider(groups.threads)});
+  };
+  if (!shape.is_float64 && try_packed(shape.width, {params.x, params.y}, {params.weight, params.bias}, packed))
+    return status;
+  const int threads = static_cast<int>(lesser<int64_t>(round_up(ceil_div(shape.width, 4), kWarp), kAnyThreads));
+  return launch(shape.is_float64 ? any_kernel<double> : any_kernel<float>, shape.rows, threads, kReduceBytes<double, 1>,
+                stream, params);
+}
+
+}  // namespace fusedops

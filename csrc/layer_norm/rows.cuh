@@ -1,0 +1,70 @@
+// How the forward and backward kernels lay threads over rows.
+//
+// A packed kernel holds a row in the registers of a group of threads, and so reads it once. It needs one 16-bit or
+// float32 dtype and aligned rows that fit. Anything else gets a block per row, which reads the row again from the
+// cache.
+#pragma once
+
+#include <initializer_list>
+#include <type_traits>
+
+#include "common/dynamic.cuh"
+#include "common/reduce.cuh"
+#include "layer_norm/layer_norm.h"
+
+namespace fusedops {
+
+constexpr int kMaxGroup = 512, kAnyThreads = 256;
+
+struct Groups {
+  int threads, per_block;
+
+  Groups(int64_t packs, int packs_per_thread)
+      : threads(static_cast<int>(round_up(ceil_div(packs, packs_per_thread), kWarp))),
+        per_block(greater(1, 128 / threads)) {}
+};
+
+// Calls body(T{}, packs per thread) and returns true if a packed kernel fits. Parameters may be float32 or T.
+template <class Body>
+bool try_packed(int64_t width, std::initializer_list<Array> matrices, std::initializer_list<Array> parameters,
+                Body body) {
+  const DType dtype = matrices.begin()->dtype;
+  const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8, packs = width / per_pack;
+  bool fits = dtype != DType::kFloat64 && width % per_pack == 0 && packs <= 4 * kMaxGroup;
+  for (const Array& array : matrices) fits &= array.dtype == dtype && is_pack_aligned(array.data);
+  for (const Array& array : parameters) {
+    fits &= !array.data || ((array.dtype == dtype || array.dtype == DType::kFloat32) && is_pack_aligned(array.data));
+  }
+  const auto with_packs = [&](auto element) {
+    if (packs <= 2 * kMaxGroup) return body(element, std::integral_constant<int, 2>{});
+    return body(element, std::integral_constant<int, 4>{});
+  };
+  if (fits && dtype == DType::kFloat16) with_packs(Half{});
+  if (fits && dtype == DType::kBFloat16) with_packs(BFloat16{});
+  if (fits && dtype == DType::kFloat32) with_packs(float{});
+  return fits;
+}
+
+// The weights or biases that go with pack `index` of a row.
+template <class T>
+__device__ __forceinline__ void load_parameters(const Array& array, int index, float absent,
+                                                float (&out)[kPerPack<T>]) {
+  const Pack* const packs = static_cast<const Pack*>(array.data);
+  if (!packs) {
+#pragma unroll
+    for (float& value : out) value = absent;
+  } else if (array.dtype == DType::kFloat32) {
+#pragma unroll
+    for (int i = 0; i < kPerPack<T> / 4; ++i)
+      unpack<float>(load_read_only(packs + index * (kPerPack<T> / 4) + i), out + 4 * i);
+  } else {
+    unpack<T>(load_read_only(packs + index), out);
+  }
+}
+
+template <class R>
+__device__ __forceinline__ R element_or(const Array& array, int64_t index, R absent) {
+  return array.data ? load_any<R>(array.data, array.dtype, index) : absent;
+}
+
+}  // namespace fusedops

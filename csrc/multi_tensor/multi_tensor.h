@@ -1,0 +1,103 @@
+// One elementwise rule applied to lists of tensors, a few launches for hundreds of them. The rules' formulas are in
+// fusedops/ops/multi_tensor/rules.py, whose fields are in the same order as here.
+#pragma once
+
+#include "common/types.h"
+
+namespace fusedops {
+
+// A number, or a float32 on the device so that it can change under a captured graph.
+struct Scalar {
+  float value;
+  const float* device;
+};
+
+// Each struct names its lists. Those in brackets may be left out.
+struct ScaleRule {  // x, out
+  Scalar scale;
+};
+
+struct AxpbyRule {  // x, y, out
+  Scalar a, b;
+  bool check_x, check_y;
+};
+
+struct NormRule {  // x, [out]
+  Scalar before, after;
+  bool largest;
+};
+
+struct SgdRule {  // g, p, buffer, [p in low precision]
+  Scalar lr, scale;
+  float decay, momentum, dampening;
+  bool nesterov, first_run, decay_last, round_step;
+};
+
+struct Moments {
+  Scalar step;
+  float beta1, beta2, beta3, eps, decay;
+  bool bias_correction, decoupled;
+};
+
+struct AdamRule {  // g, p, m, v, [p in float32]
+  Scalar lr, scale;
+  bool write_gradient;
+  Moments moments;
+};
+
+struct AdagradRule {  // g, p, h
+  Scalar lr;
+  float eps, decay;
+  bool decoupled;
+};
+
+struct NovoGradRule {  // g, p, m
+  Scalar lr;
+  const float* norms;
+  Moments moments;
+};
+
+struct LambRule {  // g, p, m, v, [update]
+  Scalar scale, gradient_norm, max_norm;
+  const float* decays;  // One per tensor, instead of moments.decay.
+  Moments moments;
+};
+
+struct Trust {
+  Scalar lr;
+  const float *parameter_norms, *update_norms;  // Null for a ratio of 1.
+};
+
+struct TrustRule {  // p, update, [p in low precision]
+  Trust trust;
+};
+
+struct LambFinishRule {  // p, m, v
+  Trust trust;
+  Moments moments;
+};
+
+// Elements that one block handles. A rule with norms needs two floats of workspace for each block.
+constexpr int kChunk = 8192;
+
+// Entry i is dense, in one memory order, in every list. No dtype is float64.
+struct TensorLists {
+  Span<Span<void*>> addresses;
+  Span<Span<DType>> dtypes;
+  Span<int64_t> sizes;
+};
+
+template <class Rule>
+struct MultiTensorParams {
+  TensorLists tensors;
+  int* flag;        // If not null, set to 1 when the rule meets a value that is not finite.
+  const int* skip;  // If not null and not zero, nothing is written.
+  // For rules with norms: [kinds of norm][tensors]. NormRule's are followed by the norm over all tensors.
+  float *norms, *workspace;
+  Rule rule;
+};
+
+template <class Rule>
+Status multi_tensor(const MultiTensorParams<Rule>& params, Stream stream);
+
+}  // namespace fusedops

@@ -1,0 +1,182 @@
+"""LayerNorm and RMSNorm over the trailing axes. csrc/layer_norm/layer_norm.h has the formulas."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops import _native
+from fusedops.ops.arguments import ArgumentError, check_input
+
+
+class Settings(NamedTuple):
+    width: int
+    eps: float
+    rms: bool
+    from_output: bool = False  # The backward pass is given y instead of x.
+
+
+def check(x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None) -> int:
+    """Return the number of elements in a row."""
+    check_input(x, "input")
+    sizes = torch.Size([shape] if isinstance(shape, int) else shape)
+    if not sizes or x.shape[-len(sizes) :] != sizes:
+        raise ArgumentError(f"normalized_shape {list(sizes)} must be the last axes of the input, got {list(x.shape)}.")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_input(parameter, name)
+            if parameter.shape != sizes or parameter.device != x.device:
+                raise ArgumentError(
+                    f"{name} must be {list(sizes)} on {x.device}, got {list(parameter.shape)} on {parameter.device}."
+                )
+    return sizes.numel()
+
+
+def _rows(x: Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).reshape(x.numel() // max(s.width, 1), s.width)
+
+
+def statistics_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype is torch.float64 else torch.float32
+
+
+def reference(
+    x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Return y, in `dtype`, and each row's mean (None for RMS) and invvar."""
+    y = _rows(x, s, statistics_dtype(x))
+    mean = None if s.rms else y.mean(1)
+    y = y if mean is None else y - mean[:, None]
+    invvar = (y.square().mean(1) + s.eps).rsqrt()
+    y = y * invvar[:, None]
+    y = y if w is None else y * w.reshape(-1)
+    y = y if b is None else y + b.reshape(-1)
+    return y.reshape(x.shape).to(dtype), mean, invvar
+
+
+def _normalised(
+    z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
+) -> Tensor:
+    h = _rows(z, s, invvar.dtype)
+    if not s.from_output:
+        return (h if mean is None else h - mean[:, None]) * invvar[:, None]
+    h = h if b is None else h - b.reshape(-1)
+    if w is None:
+        return h
+    w = w.reshape(-1).to(h.dtype)
+    return h / torch.where(w < 0, w.clamp(max=-s.eps), w.clamp(min=s.eps))
+
+
+def backward_reference(
+    dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    g, h = _rows(dy, s, invvar.dtype), _normalised(z, mean, invvar, w, b, s)
+    a = g if w is None else g * w.reshape(-1)
+    dx = invvar[:, None] * (a - (0 if s.rms else a.mean(1, keepdim=True)) - h * (a * h).mean(1, keepdim=True))
+    dw = None if w is None else (g * h).sum(0).reshape(w.shape).to(w.dtype)
+    db = None if b is None else g.sum(0).reshape(b.shape).to(b.dtype)
+    return dx.reshape(z.shape).to(z.dtype), dw, db
+
+
+def _arrays(*tensors: Tensor | None) -> list[object]:
+    """Array of csrc/layer_norm/layer_norm.h, for each."""
+    return [field for t in tensors for field in ((None, 0) if t is None else (t.contiguous(), _native.DTYPES[t.dtype]))]
+
+
+def forward(
+    x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """As `reference`, on any device and without autograd."""
+    if not x.numel() or not _native.serves(x):
+        with torch.no_grad():
+            return reference(x, w, b, s, dtype)
+    rows = x.numel() // s.width
+    y, invvar = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=statistics_dtype(x))
+    mean = None if s.rms else torch.empty_like(invvar)
+    _native.launch("layer_norm", x, *_arrays(y, x, w, b), mean, invvar, rows, s.width, x.dtype is torch.float64, s.eps)
+    return y, mean, invvar
+
+
+def backward(
+    dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """As `backward_reference`, on any device and without autograd."""
+    if not z.numel() or not _native.serves(z):
+        with torch.no_grad():
+            return backward_reference(dy, z, mean, invvar, w, b, s)
+    dx = z.new_empty(z.shape)
+    dw, db = (None if parameter is None else parameter.new_empty(parameter.shape) for parameter in (w, b))
+    shape = (z.numel() // s.width, s.width, invvar.dtype is torch.float64)
+    workspace = None
+    if w is not None or b is not None:
+        workspace = z.new_empty(_native.query("layer_norm_workspace_bytes", *shape), dtype=torch.uint8)
+    statistics = (None if s.from_output or mean is None else mean.contiguous(), invvar.contiguous())
+    arrays = _arrays(dx, dw, db, dy, z, w, b)
+    _native.launch("layer_norm_backward", z, *arrays, *statistics, workspace, *shape, s.eps, s.rms, s.from_output)
+    return dx, dw, db
+
+
+class _Normalise(torch.autograd.Function):
+    """invvar is an output so that a second derivative can reach x through it when x itself is not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> tuple[Tensor, Tensor]:
+        y, mean, invvar = forward(x, w, b, s, x.dtype)
+        ctx.save_for_backward(y if s.from_output else x, w, b, invvar)
+        ctx.call = (s, mean)
+        ctx.set_materialize_grads(False)
+        return y, invvar
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, d_invvar: Tensor | None) -> tuple[Tensor | None, ...]:
+        (z, w, b, invvar), (s, mean) = ctx.saved_tensors, ctx.call
+        dy = torch.zeros_like(z) if dy is None else dy
+        if d_invvar is None and not torch.is_grad_enabled():
+            return (*backward(dy, z, mean, invvar, w, b, s), None)
+        if not s.rms and not s.from_output:
+            mean = _rows(z, s, invvar.dtype).mean(1)
+        dx, dw, db = backward_reference(dy, z, mean, invvar, w, b, s)
+        if d_invvar is not None:
+            through = (d_invvar * invvar**2 / s.width)[:, None] * _normalised(z, mean, invvar, w, b, s)
+            dx = dx - through.reshape(z.shape).to(dx.dtype)
+        return dx, dw, db, None
+
+
+def _normalise(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    if not x.numel() or not _native.serves(x):
+        return reference(x, w, b, s, x.dtype)[0]
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, w, b)):
+        y: Tensor = _Normalise.apply(x, w, b, s)[0]
+        return y
+    return forward(x, w, b, s, x.dtype)[0]
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """torch's layer_norm, with the result in the input's dtype whatever the parameters' are.
+
+    `memory_efficient` keeps the output for the backward pass instead of the input. The weight's gradient is then
+    inexact where the weight is near zero.
+    """
+    width = check(input, normalized_shape, weight, bias)
+    return _normalise(input, weight, bias, Settings(width, float(eps), False, bool(memory_efficient)))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """As `layer_norm`, without subtracting the mean or adding a bias."""
+    width = check(input, normalized_shape, weight, None)
+    return _normalise(input, weight, None, Settings(width, float(eps), True, bool(memory_efficient)))

@@ -6,7 +6,7 @@
 #include "bias_act/bias_act.h"
 
 #include "bias_act/rules.cuh"
-#include "common/integer.cuh"
+#include "common/reduce.cuh"
 
 namespace fusedops {
 inline namespace bias_act_kernels {
@@ -150,11 +150,11 @@ __global__ void __launch_bounds__(kThreads) long_planes_kernel(const Job<T, Rule
   }
 
   if (!job.wants_sums()) return;
+  Real<T> total[1] = {sums[0]};
 #pragma unroll
-  for (int e = 1; e < kCount; ++e) sums[0] += sums[e];
-#pragma unroll
-  for (int distance = kWarp / 2; distance; distance /= 2) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], distance);
-  if (lane == 0) job.partial_sums[warp] = sums[0];
+  for (int e = 1; e < kCount; ++e) total[0] += sums[e];
+  reduce_warp(total);
+  if (lane == 0) job.partial_sums[warp] = total[0];
 }
 
 template <class T, class Rule>

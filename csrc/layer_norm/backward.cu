@@ -7,8 +7,8 @@ inline namespace layer_norm_gradient {
 
 using Params = LayerNormBackwardParams;
 
-// About two million partial sums of each kind: enough threads for the largest GPU, and small beside its cache.
-// A multiple of four, which is the most groups that a block has.
+// What the workspace has room for: about two million partial sums of each kind, which is enough threads for the largest
+// GPU and small beside its cache. A multiple of four, which is the most groups that a block has.
 inline int slot_count(const NormShape& shape) {
   return static_cast<int>(
       round_up(lesser(shape.rows, greater<int64_t>(1, lesser<int64_t>((1 << 21) / shape.width, 4096))), 4));
@@ -20,43 +20,65 @@ struct Job {
   int slots;
 };
 
+// What undoes a weight, when h is recovered from the output.
 template <class R>
-__device__ __forceinline__ R normalised(const Params& p, R z, R w, R b, R mean, R invvar) {
-  if (!p.z_is_output) return (z - mean) * invvar;
+__device__ __forceinline__ R inverse_weight(const Params& p, R w) {
   const R floor = static_cast<R>(p.eps);
-  return (z - b) / (w < 0 ? fmin(w, -floor) : fmax(w, floor));
+  return 1 / (w < 0 ? fmin(w, -floor) : fmax(w, floor));
 }
 
-template <class T, int kPacks>
+// A thread's part of one row.
+template <int kPacks>
+struct Held {
+  Pack z[kPacks], dy[kPacks];
+  float mean, invvar;
+};
+
+template <class T, int kPacks, bool kFromOutput>
 __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   constexpr int kCount = kPerPack<T>;
+  // The sums of dw and db leave room for few threads, so each fetches its next row early where its registers allow.
+  constexpr bool kEarly = kPacks * kCount <= 16;
   const Params& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot), width = static_cast<int>(p.shape.width);
+  const float share = 1.f / width;
   slot += blockIdx.x * job.group.quotient(blockDim.x);
-  float dw[kPacks][kCount] = {}, db[kPacks][kCount] = {};
-
-#pragma unroll 1
-  for (int64_t row = slot; row - slot < p.shape.rows; row += job.slots) {
-    const int packs = row < p.shape.rows ? width / kCount : 0;
-    Pack z[kPacks] = {}, dy[kPacks] = {};
+  const auto packs_in = [&](int64_t row) { return row < p.shape.rows ? width / kCount : 0; };
+  const auto fetch = [&](int64_t row) {
+    const int packs = packs_in(row);
+    Held<kPacks> held = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (lane + i * group >= packs) break;
-      z[i] = load_read_only(static_cast<const Pack*>(p.z.data) + row * packs + lane + i * group);
-      dy[i] = load_read_only(static_cast<const Pack*>(p.dy.data) + row * packs + lane + i * group);
+      if (lane + i * group >= packs) continue;
+      held.z[i] = load_read_only(static_cast<const Pack*>(p.z.data) + row * packs + lane + i * group);
+      held.dy[i] = load_read_only(static_cast<const Pack*>(p.dy.data) + row * packs + lane + i * group);
     }
-    const float mean = packs && p.mean ? static_cast<const float*>(p.mean)[row] : 0.f;
-    const float invvar = packs ? static_cast<const float*>(p.invvar)[row] : 0.f;
+    if (packs && p.mean) held.mean = static_cast<const float*>(p.mean)[row];
+    if (packs) held.invvar = static_cast<const float*>(p.invvar)[row];
+    return held;
+  };
+
+  float dw[kPacks][kCount] = {}, db[kPacks][kCount] = {};
+  Held<kPacks> next = {};
+  if (kEarly) next = fetch(slot);
+#pragma unroll 1
+  for (int64_t row = slot; row - slot < p.shape.rows; row += job.slots) {
+    const int packs = packs_in(row);
+    const Held<kPacks> held = kEarly ? next : fetch(row);
+    if (kEarly) next = fetch(row + job.slots);
     // Unpacking twice takes fewer registers than keeping the values across the reduction.
     const auto for_pack = [&](int i, auto visit) {
-      float zs[kCount], gs[kCount], w[kCount], b[kCount] = {};
-      unpack<T>(z[i], zs);
-      unpack<T>(dy[i], gs);
+      float z[kCount], g[kCount], w[kCount], b[kCount];
+      unpack<T>(held.z[i], z);
+      unpack<T>(held.dy[i], g);
       load_parameters<T>(p.weight, lane + i * group, 1, w);
-      if (p.z_is_output) load_parameters<T>(p.bias, lane + i * group, 0, b);
+      if (kFromOutput) load_parameters<T>(p.bias, lane + i * group, 0, b);
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) visit(e, gs[e], gs[e] * w[e], normalised(p, zs[e], w[e], b[e], mean, invvar));
+      for (int e = 0; e < kCount; ++e) {
+        const float h = kFromOutput ? (z[e] - b[e]) * inverse_weight(p, w[e]) : (z[e] - held.mean) * held.invvar;
+        visit(e, g[e], g[e] * w[e], h);
+      }
     };
     float sums[2] = {};
 #pragma unroll
@@ -67,12 +89,12 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
       });
     }
     reduce(sums, group);
-    const float shift = p.rms ? 0.f : sums[0] / width, tilt = sums[1] / width;
+    const float shift = p.rms ? 0.f : sums[0] * share, tilt = sums[1] * share;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       if (lane + i * group >= packs) break;
       float dx[kCount];
-      for_pack(i, [&](int e, float, float a, float h) { dx[e] = invvar * (a - shift - h * tilt); });
+      for_pack(i, [&](int e, float, float a, float h) { dx[e] = held.invvar * (a - shift - h * tilt); });
       static_cast<Pack*>(p.dx.data)[row * packs + lane + i * group] = pack<T>(dx);
     }
   }
@@ -94,8 +116,8 @@ __device__ __forceinline__ void for_element(const Params& p, int64_t row, int64_
   const int64_t at = row * p.shape.width + column;
   const R g = load_any<R>(p.dy.data, p.dy.dtype, at), w = element_or<R>(p.weight, column, 1);
   const R mean = p.mean ? static_cast<const R*>(p.mean)[row] : R(0), invvar = static_cast<const R*>(p.invvar)[row];
-  visit(g, g * w,
-        normalised(p, load_any<R>(p.z.data, p.z.dtype, at), w, element_or<R>(p.bias, column, 0), mean, invvar));
+  const R z = load_any<R>(p.z.data, p.z.dtype, at);
+  visit(g, g * w, p.z_is_output ? (z - element_or<R>(p.bias, column, 0)) * inverse_weight(p, w) : (z - mean) * invvar);
 }
 
 template <class R>
@@ -162,11 +184,16 @@ Status run(const Params& params, Stream stream) {
     using T = decltype(element);
     const Groups groups(shape.width / kPerPack<T>, packs);
     job.group = Divider(groups.threads);
-    status = launch(packed_kernel<T, decltype(packs)::value>, job.slots / groups.per_block,
-                    groups.threads * groups.per_block, kReduceBytes<float, 2>, stream, job);
+    constexpr int kPacks = decltype(packs)::value;
+    constexpr size_t kShared = kReduceBytes<float, 2>;
+    const auto kernel = params.z_is_output ? packed_kernel<T, kPacks, true> : packed_kernel<T, kPacks, false>;
+    const int threads = groups.threads * groups.per_block;
+    const int blocks = lesser(job.slots / groups.per_block, resident_blocks(kernel, threads, kShared));
+    job.slots = blocks * groups.per_block;
+    status = launch(kernel, blocks, threads, kShared, stream, job);
   };
   if (shape.is_float64 ||
-      !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, packed)) {
+      !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed)) {
     const int threads = static_cast<int>(lesser<int64_t>(round_up(ceil_div(shape.width, 4), kWarp), kAnyThreads));
     status = launch(any_input_kernel<R>, shape.rows, threads, kReduceBytes<R, 2>, stream, job);
     if (!status && params.workspace) {
@@ -175,7 +202,7 @@ Status run(const Params& params, Stream stream) {
     }
   }
   if (status || !params.workspace) return status;
-  const int threads = lesser(job.slots / 4, int{kFinishWarps}) * kWarp;
+  const int threads = lesser(ceil_div(job.slots, 4), int{kFinishWarps}) * kWarp;
   return launch(finish_kernel<R>, ceil_div(2 * shape.width, kWarp), threads, threads * sizeof(R), stream, job);
 }
 

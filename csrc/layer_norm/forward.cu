@@ -93,7 +93,8 @@ Status layer_norm(const LayerNormParams& params, Stream stream) {
         launch(packed_kernel<T, decltype(packs)::value>, ceil_div(shape.rows, groups.per_block),
                groups.threads * groups.per_block, kReduceBytes<float, 1>, stream, Job{params, Divider(groups.threads)});
   };
-  if (!shape.is_float64 && try_packed(shape.width, {params.x, params.y}, {params.weight, params.bias}, packed))
+  if (!shape.is_float64 &&
+      try_packed(shape.width, {params.x, params.y}, {params.weight, params.bias}, 2 * kWarp, packed))
     return status;
   const int threads = static_cast<int>(lesser<int64_t>(round_up(ceil_div(shape.width, 4), kWarp), kAnyThreads));
   return launch(shape.is_float64 ? any_kernel<double> : any_kernel<float>, shape.rows, threads, kReduceBytes<double, 1>,

@@ -25,9 +25,10 @@ struct Groups {
 };
 
 // Calls body(T{}, packs per thread) and returns true if a packed kernel fits. Parameters may be float32 or T.
+// A thread holds two packs of a row of up to `short_row` packs, and four of a longer one.
 template <class Body>
 bool try_packed(int64_t width, std::initializer_list<Array> matrices, std::initializer_list<Array> parameters,
-                Body body) {
+                int short_row, Body body) {
   const DType dtype = matrices.begin()->dtype;
   const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8, packs = width / per_pack;
   bool fits = dtype != DType::kFloat64 && width % per_pack == 0 && packs <= 4 * kMaxGroup;
@@ -36,7 +37,7 @@ bool try_packed(int64_t width, std::initializer_list<Array> matrices, std::initi
     fits &= !array.data || ((array.dtype == dtype || array.dtype == DType::kFloat32) && is_pack_aligned(array.data));
   }
   const auto with_packs = [&](auto element) {
-    if (packs <= 2 * kMaxGroup) return body(element, std::integral_constant<int, 2>{});
+    if (packs <= short_row) return body(element, std::integral_constant<int, 2>{});
     return body(element, std::integral_constant<int, 4>{});
   };
   if (fits && dtype == DType::kFloat16) with_packs(Half{});

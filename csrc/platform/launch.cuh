@@ -24,6 +24,16 @@ Status launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared
                                     dim3(threads), arguments, shared_bytes, static_cast<cudaStream_t>(stream)));
 }
 
+// How many such blocks the current device runs at once, for kernels whose blocks loop over the work. At least 1.
+template <class Params>
+int resident_blocks(void (*kernel)(Params), int threads, size_t shared_bytes) {
+  int device = 0, multiprocessors = 0, each = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes);
+  return each ? each * multiprocessors : 1;  // If these calls fail, so does the launch, which reports it.
+}
+
 // The block's `shared_bytes`, aligned to 16.
 __device__ __forceinline__ char* shared_memory() {
   extern __shared__ uint4 storage[];

@@ -83,6 +83,12 @@ Status launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared
   return host::run_grid(body, &call, sizeof call, blocks, threads, shared_bytes);
 }
 
+// So few that small tests make blocks loop.
+template <class Params>
+int resident_blocks(void (*)(Params), int, size_t) {
+  return 3;
+}
+
 inline char* shared_memory() { return host::shared_memory(); }
 
 }  // namespace fusedops

@@ -1,26 +1,37 @@
-"""What is timed: the shapes that StyleGAN networks spend their time on."""
+"""What is timed: the shapes that StyleGAN networks and transformers spend their time on."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, Union
 
 import torch
 from torch import Tensor
 
+from fusedops.bench.lists import ListCase, list_cases
 from fusedops.ops.filters import setup_filter
 
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+# Each op's input, then its vectors along axis 1.
+_TRAINED = {
+    "bias_act": ("x", "b"),
+    "upfirdn2d": ("x",),
+    "filtered_lrelu": ("x", "b"),
+    "layer_norm": ("input", "weight", "bias"),
+    "rms_norm": ("input", "weight"),
+}
 
 
 class Case(NamedTuple):
     op: str
     label: str
     dtype: torch.dtype
-    shape: tuple[int, int, int, int]
+    shape: tuple[int, ...]
     options: dict[str, Any]  # Keyword arguments. Tensors are moved to the device.
     channels_last: bool = False
-    # "forward"; "backward" for forward plus backward; "recorded" for a forward that autograd records.
+    # "forward"; "backward" for forward plus backward; "gradient" for backward alone; "recorded" for a forward that
+    # autograd records.
     mode: str = "forward"
     host_bound: bool = False  # So small that the time is Python's, and a share of bandwidth means nothing.
     group: str = ""  # Layers of one network, whose times are also summed. Timed only when asked for by name.
@@ -29,25 +40,44 @@ class Case(NamedTuple):
     def name(self) -> str:
         words = [self.op, self.label, _DTYPE_NAMES[self.dtype], "x".join(map(str, self.shape))]
         words += ["channels-last"] * self.channels_last
-        words += {"forward": [], "backward": ["+backward"], "recorded": ["with grad"]}[self.mode]
+        words += {"forward": [], "backward": ["+backward"], "gradient": ["backward"], "recorded": ["with grad"]}[
+            self.mode
+        ]
         return " ".join(word for word in words if word)
+
+    def shrunk(self) -> Case:
+        """Small enough for a CPU."""
+        if len(self.shape) == 2:
+            return self._replace(shape=(64, self.shape[1]))
+        return self._replace(shape=(1, min(self.shape[1], 4), *self.shape[2:]))
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         x = torch.randn(self.shape, device=device).to(self.dtype)
         if self.channels_last:
             x = x.contiguous(memory_format=torch.channels_last)
-        trained = {"x": x}
-        if self.op != "upfirdn2d":
-            trained["b"] = torch.randn(self.shape[1], device=device).to(self.dtype)
+        first, *vectors = _TRAINED[self.op]
+        trained = {first: x, **{name: torch.randn(self.shape[1], device=device).to(self.dtype) for name in vectors}}
         fixed = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in self.options.items()}
         return {**{key: value.requires_grad_(self.mode != "forward") for key, value in trained.items()}, **fixed}
 
-    def compulsory_bytes(self, x: Tensor, y: Tensor) -> int:
-        """Forward reads x and writes y. Backward reads dy and writes dx, and bias_act's reads y too."""
-        elements = x.numel() + y.numel()
-        if self.mode == "backward":
-            elements = 2 * elements + y.numel() * (self.op == "bias_act")
-        return elements * x.element_size()
+    def call(self, op: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], object]:
+        if self.mode in ("forward", "recorded"):
+            return lambda: op(**arguments)
+        trained, y = [arguments[name] for name in _TRAINED[self.op]], op(**arguments)
+        dy = torch.randn_like(y)
+        if self.mode == "gradient":
+            return lambda: torch.autograd.grad(y, trained, dy, retain_graph=True)
+        return lambda: torch.autograd.grad(op(**arguments), trained, dy)
+
+    def compulsory_bytes(self, op: Callable[..., Any], arguments: dict[str, Any]) -> int:
+        """Forward reads x and writes y. Backward reads dy and writes dx; bias_act's and the norms' read one more."""
+        x: Tensor = arguments[_TRAINED[self.op][0]]
+        forward: int = x.numel() + op(**arguments).numel()
+        backward = forward + x.numel() * (self.op not in ("upfirdn2d", "filtered_lrelu"))
+        return {"backward": forward + backward, "gradient": backward}.get(self.mode, forward) * x.element_size()
+
+
+AnyCase = Union[Case, ListCase]
 
 
 def _bias_act_cases() -> list[Case]:
@@ -131,7 +161,16 @@ def _stylegan3_cases(network: str) -> list[Case]:
     ]
 
 
-def all_cases() -> list[Case]:
+def _norm_cases() -> list[Case]:
+    return [
+        Case(op, "", torch.bfloat16, shape, {"normalized_shape": shape[1:], "eps": 1e-5}, mode=mode)
+        for op in ("layer_norm", "rms_norm")
+        for shape in ((65536, 1024), (16384, 4096), (8192, 8192))
+        for mode in ("forward", "gradient")
+    ]
+
+
+def all_cases() -> list[AnyCase]:
     layers = _stylegan3_cases("T") + _stylegan3_cases("R")
     samples = [case._replace(label=case.label[0], group="") for case in layers if case.label.endswith("layer 8")]
-    return _bias_act_cases() + _upfirdn2d_cases() + samples + layers
+    return [*_bias_act_cases(), *_upfirdn2d_cases(), *samples, *_norm_cases(), *list_cases(), *layers]

@@ -8,25 +8,30 @@ from pathlib import Path
 from typing import Any, Callable, Optional
 
 import torch
-from torch import Tensor
 
 import fusedops
 from fusedops._compat import torch_compile
-from fusedops.bench.cases import Case
+from fusedops.bench.cases import AnyCase
+from fusedops.bench.lists import ListCase, torch_op
+from fusedops.dropin.apex_modules import amp_c
 from fusedops.ops import bias_act, filtered_lrelu, upfirdn2d
 from fusedops.ops.arguments import parse_factors, parse_padding
 
-Op = Callable[..., Tensor]
-Contender = Callable[[Case], Optional[Op]]
+Op = Callable[..., Any]
+Contender = Callable[[AnyCase], Optional[Op]]
 
 
-def ours(case: Case) -> Op:
-    op: Op = getattr(fusedops, case.op)
+def ours(case: AnyCase) -> Op:
+    op: Op = next(getattr(home, case.op) for home in (fusedops, fusedops.optim, amp_c) if hasattr(home, case.op))
     return op
 
 
-def eager(case: Case) -> Op:
-    """The reference twin in the input's own dtype, with its arguments parsed beforehand."""
+def eager(case: AnyCase) -> Op | None:
+    """torch's own op if it has one; else the reference twin in the input's dtype, its arguments parsed beforehand."""
+    if isinstance(case, ListCase):
+        return torch_op(case)
+    if case.op.endswith("_norm"):
+        return getattr(torch.nn.functional, case.op, None)
     options = case.options
     if case.op == "bias_act":
         formula = bias_act.make_formula(options["act"], None, None, options["clamp"])
@@ -41,8 +46,9 @@ def eager(case: Case) -> Op:
     return lambda x, f, **_: upfirdn2d.reference(x, f, resampling)
 
 
-def compiled(case: Case) -> Op | None:
-    if torch_compile is None:
+def compiled(case: AnyCase) -> Op | None:
+    # A compiled backward pass frees what it saved, and so cannot be repeated alone.
+    if torch_compile is None or isinstance(case, ListCase) or case.mode == "gradient" or not eager(case):
         return None
     torch._dynamo.reset()  # The cases share their code, and would otherwise run into the limit on recompilations.
     op: Op = torch_compile(eager(case), dynamic=False)

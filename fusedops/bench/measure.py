@@ -9,8 +9,8 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 
 from fusedops._compat import backward_on_this_thread
-from fusedops.bench.cases import Case
-from fusedops.bench.contenders import Contender, Op
+from fusedops.bench.cases import AnyCase
+from fusedops.bench.contenders import Contender
 
 _BATCHES = 7
 _BATCH_SECONDS = 0.01
@@ -47,16 +47,8 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2 * _COPY_BYTES / seconds_per_call(lambda: target.copy_(source), device)
 
 
-def _call_of(case: Case, op: Op, arguments: dict[str, Any]) -> Callable[[], object]:
-    if case.mode != "backward":
-        return lambda: op(**arguments)
-    trained = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
-    dy = torch.randn_like(op(**arguments))
-    return lambda: torch.autograd.grad(op(**arguments), trained, dy)
-
-
 def measure_case(
-    case: Case, contenders: dict[str, Contender], device: torch.device, bandwidth: float
+    case: AnyCase, contenders: dict[str, Contender], device: torch.device, bandwidth: float
 ) -> dict[str, Any]:
     """Return one row of the report. The first contender is ours, and its failure is not caught."""
     torch.manual_seed(0)
@@ -69,7 +61,7 @@ def measure_case(
                 continue
             # Waking autograd's thread can take longer than the kernels, and is the same for every contender.
             with backward_on_this_thread():
-                seconds = seconds_per_call(_call_of(case, op, arguments), device)
+                seconds = seconds_per_call(case.call(op, arguments), device)
         except Exception as error:
             if position == 0:
                 raise
@@ -78,13 +70,13 @@ def measure_case(
             continue
         row["microseconds"][name] = round(seconds * 1e6, 1)
         if position == 0:
-            row["bytes"] = case.compulsory_bytes(arguments["x"], op(**arguments))
+            row["bytes"] = case.compulsory_bytes(op, arguments)
             row["share_of_copy"] = None if case.host_bound else round(row["bytes"] / bandwidth / seconds, 3)
     return row
 
 
 def with_sums(
-    cases: list[Case], rows: Iterable[dict[str, Any]], known: list[Case], bandwidth: float
+    cases: list[AnyCase], rows: Iterable[dict[str, Any]], known: list[AnyCase], bandwidth: float
 ) -> Iterator[dict[str, Any]]:
     """Pass the cases' rows on, and follow each group that is complete with its sum."""
     groups: dict[str, list[dict[str, Any]]] = {}

@@ -75,8 +75,8 @@ def main(arguments: list[str]) -> int:
     out = sys.stderr if options.json else sys.stdout
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu":
-        print("No GPU found: timing the plain-PyTorch path on the CPU, on one image of each case.", file=out)
-        cases = [case._replace(shape=(1, min(case.shape[1], 4), *case.shape[2:])) for case in cases]
+        print("No GPU found: timing the plain-PyTorch path on the CPU, on a small part of each case.", file=out)
+        cases = [case.shrunk() for case in cases]
     bandwidth, info = measure.copy_bandwidth(device), _build_info.read()
     report: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",

@@ -8,9 +8,19 @@ import torch
 
 import fusedops
 from fusedops import _native
-from tests.helpers import assert_close, output_of
+from tests.helpers import assert_close, exact, output_of
 
 pytestmark = pytest.mark.gpu
+needs_graphs = pytest.mark.skipif(
+    not hasattr(torch.cuda, "graph") or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ,
+    reason="capture needs a newer torch, and its caching allocator",
+)
+
+
+def need_memory(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.get_device_properties(0).total_memory < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of GPU memory")
 
 
 def operands(device="cuda"):
@@ -56,8 +66,7 @@ def test_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.skipif(not hasattr(torch.cuda, "graph"), reason="this torch has no CUDA graphs")
-@pytest.mark.skipif("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="capture needs the caching allocator")
+@needs_graphs
 def test_the_very_first_launch_can_be_captured():
     script = """
 import fusedops._C, torch
@@ -88,8 +97,7 @@ def test_more_planes_than_a_grid_has_rows():
 @pytest.mark.huge
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_more_than_2_to_the_31_elements(memory_format):
-    if torch.cuda.get_device_properties(0).total_memory < 20 * 2**30:
-        pytest.skip("needs 20 GB of GPU memory")
+    need_memory(20)
     x = torch.empty(130, 64, 513, 513, device="cuda", dtype=torch.float16, memory_format=memory_format).normal_()
     assert x[:-1].numel() > 2**31
     b = torch.randn(64, device="cuda", requires_grad=True)
@@ -101,15 +109,12 @@ def test_more_than_2_to_the_31_elements(memory_format):
     dy = torch.zeros_like(y)
     dy[-1] = 1
     assert_close(torch.autograd.grad(y, b, dy)[0], torch.autograd.grad(last, b, dy[-1:])[0])
-    del x, y, dy
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.huge
 @pytest.mark.parametrize("tensor_cores", [True, False])
 def test_filtered_lrelu_past_2_to_the_31_elements(monkeypatch, tensor_cores):
-    if torch.cuda.get_device_properties(0).total_memory < 30 * 2**30:
-        pytest.skip("needs 30 GB of GPU memory")
+    need_memory(30)
     if not tensor_cores:
         monkeypatch.setattr(_native, "has_tensor_cores", lambda x: False)
     x = torch.empty(130, 64, 514, 514, device="cuda", dtype=torch.float16).normal_().requires_grad_()
@@ -118,5 +123,82 @@ def test_filtered_lrelu_past_2_to_the_31_elements(monkeypatch, tensor_cores):
     assert y[:-1].numel() > 2**31
     assert_close(y[-1:], want)
     assert_close(torch.autograd.grad(y, x, y.detach())[0][-1:], torch.autograd.grad(want, last, want.detach())[0])
-    del x, y, last, want
-    torch.cuda.empty_cache()
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("width", [1024, 1001])  # The packed kernels, then the general ones.
+def test_norms_past_2_to_the_31_elements(width):
+    need_memory(30)
+    x = torch.empty(2**31 // width + 9, width, device="cuda", dtype=torch.float16).normal_().requires_grad_()
+    w, last = torch.rand(width, device="cuda", requires_grad=True), x[-8:].detach().float().requires_grad_()
+    y, want = fusedops.layer_norm(x, width, w), torch.nn.functional.layer_norm(last, [width], w)
+    assert_close(y[-8:], want)
+    dy = torch.zeros_like(y)
+    dy[-8:].normal_()
+    (dx, dw), (want_dx, want_dw) = (
+        torch.autograd.grad(y, [x, w], dy),
+        torch.autograd.grad(want, [last, w], dy[-8:].float()),
+    )
+    assert_close(dx[-8:], want_dx)
+    assert_close(dw, want_dw)
+
+
+@pytest.mark.huge
+def test_an_optimizer_and_a_gradient_norm_past_2_to_the_31_elements():
+    need_memory(30)
+    p = torch.nn.Parameter(torch.ones(2**31 + 9, device="cuda", dtype=torch.float16))
+    p.grad = torch.zeros_like(p)
+    p.grad[-4:] = 3
+    assert fusedops.optim.clip_grad_norm_(p, 2).item() == 6
+    fusedops.optim.FusedAdam([p], lr=0.25).step()
+    assert (p.grad[-5:].tolist(), p[-5:].tolist()) == ([0, 1, 1, 1, 1], [1, 0.75, 0.75, 0.75, 0.75])
+
+
+@pytest.mark.parametrize("width", [8, 7])
+def test_norms_of_more_rows_than_a_grid_has_repeat_bit_for_bit(width):
+    inputs = [torch.randn(shape, device="cuda", requires_grad=True) for shape in ([70001, width], [width], [width])]
+    dy = torch.randn_like(inputs[0])
+    runs = [torch.autograd.grad(fusedops.layer_norm(inputs[0], width, *inputs[1:]), inputs, dy) for _ in range(20)]
+    assert all(torch.equal(a, b) for run in runs for a, b in zip(run, runs[0]))
+    x, w, b = map(exact, inputs)
+    for got, want in zip(
+        runs[0], torch.autograd.grad(torch.nn.functional.layer_norm(x, [width], w, b), [x, w, b], exact(dy))
+    ):
+        assert_close(got, want)
+
+
+@needs_graphs
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: fusedops.optim.FusedAdam(params, 0.01, capturable=True),
+        lambda params: fusedops.optim.FusedSGD(params, 0.01, momentum=0.9),
+        lambda params: fusedops.optim.FusedAdagrad(params, 0.01),
+    ],
+    ids=["adam", "sgd", "adagrad"],
+)
+def test_a_captured_training_step_replays_exactly(make):
+    def trainer():
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(fusedops.nn.FusedLayerNorm(64), fusedops.nn.FusedLeakyReLU(64)).cuda()
+        optimizer, x = make(layers.parameters()), torch.randn(100, 64, device="cuda")
+
+        def step():
+            optimizer.zero_grad(set_to_none=True)
+            layers(x).square().mean().backward()
+            fusedops.optim.clip_grad_norm_(layers.parameters(), 0.1)
+            optimizer.step()
+
+        step()
+        return layers, step
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        (eager, eager_step), (captured, captured_step) = trainer(), trainer()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        captured_step()
+    for _ in range(3):
+        graph.replay()
+        eager_step()
+    assert all(map(torch.equal, eager.parameters(), captured.parameters()))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import Any, Callable, ContextManager
 
 import torch
 
-TORCH_VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+from fusedops._versions import parse_version
+
+TORCH_VERSION = parse_version(torch.__version__)
 
 if TORCH_VERSION < (1, 7):
     raise ImportError(f"fusedops needs torch 1.7 or later, found {torch.__version__}. Run: pip install 'torch>=1.7'")
@@ -25,6 +26,43 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 torch_compile: Callable[..., Any] | None = getattr(torch, "compile", None)
 
 
+def _never(*_: object) -> bool:
+    return False
+
+
+# What may be looking at a call. Each is false on a torch that lacks the feature.
+_compiler = getattr(torch, "compiler", None)
+_forward_ad = getattr(torch.autograd, "forward_ad", None)
+is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _never)
+is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
+has_dispatch_mode: Callable[[], object] = getattr(torch._C, "_len_torch_dispatch_stack", _never)
+has_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
+HAS_CUSTOM_OPS = TORCH_VERSION >= (2, 4)
+
+
+def has_tangents() -> bool:
+    return getattr(_forward_ad, "_current_level", -1) >= 0
+
+
+def is_exporting() -> bool:
+    return bool(getattr(_compiler, "is_exporting", _never)())
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler. Some versions of it would otherwise
+# take torch.compile for an export.
+vars(is_exporting)["_dynamo_marked_constant"] = True
+
+# Tensors whose values are not what their memory holds.
+is_negated: Callable[[torch.Tensor], bool] = getattr(torch.Tensor, "is_neg", _never)
+is_symbolic_zero: Callable[[torch.Tensor], bool] = getattr(torch.Tensor, "_is_zerotensor", _never)
+has_storage: Callable[[torch.Tensor], bool] = getattr(torch._C, "_has_storage", lambda x: True)
+
+
+def intercepts_ops(x: torch.Tensor) -> bool:
+    """Whether x is of a subclass that implements each op itself, as fake and distributed tensors do."""
+    return getattr(type(x), "__torch_dispatch__", None) is not getattr(torch.Tensor, "__torch_dispatch__", None)
+
+
 def backward_on_this_thread() -> ContextManager[Any]:
     switch = getattr(torch.autograd, "set_multithreading_enabled", None)
     return contextlib.nullcontext() if switch is None else switch(False)
@@ -32,6 +70,18 @@ def backward_on_this_thread() -> ContextManager[Any]:
 
 def is_autocasting() -> bool:
     return bool(getattr(torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled)())
+
+
+def without_autocast(x: torch.Tensor) -> ContextManager[Any]:
+    if not is_autocasting() or x.device.type not in ("cpu", "cuda"):
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if TORCH_VERSION >= (1, 10) else torch.cuda.amp.autocast(False)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the microseconds that it spends on torch.func, for callers that have ruled that out."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def grid_sample_backward(dy: torch.Tensor, x: torch.Tensor, grid: torch.Tensor, which: int) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import warnings
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -19,6 +20,24 @@ _binary: Any = None
 _architectures: dict[int, int] = {}  # Per device that works: what its code was written for, 80 for sm_80.
 _obstacles: dict[int, str] = {}
 _reported: set[str] = set()
+# While fusedops/ops/replay.py records calls, it is told of each launch.
+listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
+
+
+def _unknown(_: object) -> None:
+    return None
+
+
+# Described in csrc/binding/tensors.h. They answer None until `serves` has loaded the binary.
+signature: Callable[[tuple[Any, ...]], bytes | None] = _unknown
+tabulate: Callable[[Any], tuple[bytes, int] | None] = _unknown
+
+
+def adopt(binary: Any, exchange: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) -> None:
+    global _binary, signature, tabulate
+    is_neg = getattr(torch.Tensor, "is_neg", None)
+    binary.describe_torch(torch.Tensor, torch.nn.Parameter, (*DTYPES, torch.uint8), is_neg, exchange)
+    _binary, signature, tabulate = binary, binary.signature, binary.tabulate
 
 
 def serves(x: torch.Tensor) -> bool:
@@ -34,7 +53,7 @@ def serves(x: torch.Tensor) -> bool:
     if obstacle is None:
         return True
     _obstacles[device] = obstacle
-    report_fallback(obstacle)
+    _report_fallback(obstacle)
     return False
 
 
@@ -43,7 +62,17 @@ def has_tensor_cores(x: torch.Tensor) -> bool:
     return _architectures[x.get_device()] >= 80
 
 
-def report_fallback(reason: str) -> None:
+@functools.lru_cache(maxsize=None)
+def _processors(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def processors(x: torch.Tensor) -> int:
+    """The multiprocessors of x's GPU, by which launchers choose their tiles."""
+    return _processors(x.get_device())
+
+
+def _report_fallback(reason: str) -> None:
     """Say, once per reason, that a CUDA tensor is taking the plain-PyTorch path."""
     if os.environ.get("FUSEDOPS_STRICT", "0") not in ("", "0"):
         raise RuntimeError(f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {reason}")
@@ -54,13 +83,12 @@ def report_fallback(reason: str) -> None:
 
 def find_obstacle(device: int) -> str | None:
     """Return the cause and the cure if the kernels cannot run on this GPU."""
-    global _binary
     info = _build_info.read()
     if info is None:
         return "this is the pure-Python wheel, which has no kernels. Replace it with a fusedops-cuXYZ wheel."
     wheel = f"fusedops-{info.line}"
     try:
-        _binary = importlib.import_module("fusedops._C")
+        adopt(importlib.import_module("fusedops._C"))
     except ImportError as error:
         return f"the binary of {wheel} does not load ({error}). Reinstall that wheel with --force-reinstall --no-deps."
     with torch.cuda.device(device):
@@ -86,8 +114,11 @@ def find_obstacle(device: int) -> str | None:
 def launch(name: str, x: torch.Tensor, *fields: object) -> None:
     """Queue a kernel on the current stream of x's device, which `serves` has accepted.
 
-    `fields` fill the launcher's parameter struct in the order of csrc/binding.cpp. Tensors stand for their addresses.
+    `fields` fill the launcher's parameter struct in the order of csrc/binding/reader.h. A tensor is its address.
     """
+    if listeners:
+        for listener in listeners.copy():
+            listener(name, fields)
     device = x.get_device()
     if device == current_device():
         failure = getattr(_binary, name)(device, raw_stream(device), *fields)

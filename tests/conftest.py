@@ -6,15 +6,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops.dropin import sources
+from fusedops.ops import replay
 from tests import host, repositories
 
 pytest.register_assert_rewrite("tests.helpers")
-
-settings.register_profile(
-    "quick", derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
-
 
 # The build scripts need the tools of ci/requirements.txt, which only the "current" environment has.
 collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cibuildwheel") else ["tooling"]
@@ -22,6 +17,13 @@ collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cib
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping if there is no GPU")
+    parser.addoption("--examples", type=int, default=150, help="for each property test")
+
+
+def pytest_configure(config):
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, max_examples=config.getoption("--examples"), **quiet)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,6 +38,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _reproducible(monkeypatch):
     torch.manual_seed(0)
+    replay.forget()  # Its plans know nothing of what another test has patched.
     monkeypatch.setenv("FUSEDOPS_STRICT", "1")  # A GPU test must not pass on the fallback.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 

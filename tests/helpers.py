@@ -7,11 +7,17 @@ import sys
 import pytest
 import torch
 
+from fusedops._compat import TORCH_VERSION
+
 # Largest error allowed, as a share of the largest expected value: about two roundings in 16 bits, and a short sum's
 # worth in 32 and 64.
 TOLERANCE = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.float32: 3e-6, torch.float64: 1e-13}
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in TOLERANCE]
 LAYOUTS = ["contiguous", "channels_last", "misaligned", "sliced", "transposed"]
+
+
+def needs_torch(*version):
+    return pytest.mark.skipif(version > TORCH_VERSION, reason=f"needs torch {version[0]}.{version[1]}")
 
 
 def assert_close(got, want, dtype=None):

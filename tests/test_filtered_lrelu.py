@@ -234,6 +234,7 @@ def test_empty(device, size):
 
 
 @pytest.mark.gpu
+@pytest.mark.heavy
 def test_two_streams_with_different_filters():
     x = random([8, 16, 150, 150], HALF, "cuda")
     jobs = [(torch.cuda.Stream(), options_for(config, "cuda")) for config in ("2-2", "2-2", "2-radial")]

@@ -9,6 +9,7 @@ import torch
 import fusedops
 from fusedops import _native
 from tests.helpers import assert_close, exact, output_of
+from tests.networks import Layer, every_op, image, outcome
 
 pytestmark = pytest.mark.gpu
 needs_graphs = pytest.mark.skipif(
@@ -60,10 +61,34 @@ def test_a_new_thread():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_device_that_is_not_current():
-    arguments = operands("cuda:1")
-    check(both_ops(*arguments), *arguments)
-    assert torch.cuda.current_device() == 0
+@every_op
+def test_a_device_that_is_not_current(name):
+    results = []
+    for device in ("cuda:0", "cuda:1", "cuda:1"):
+        torch.manual_seed(0)
+        layer = Layer(name).to(device)
+        *result, layer.b.grad = outcome(layer, layer, image(device))
+        fusedops.optim.FusedLAMB([layer.b]).step()
+        results.append([*result, layer.b])
+        assert ({str(tensor.device) for tensor in results[-1]}, torch.cuda.current_device()) == ({device}, 0)
+    for first, *others in zip(*results):
+        for other in others:
+            assert_close(other, first)
+
+
+@needs_graphs
+@every_op
+def test_capturing_forward_and_backward(name):
+    def step():
+        y = layer(x)
+        return [y.detach(), *torch.autograd.grad(y, [x, layer.b], y)]
+
+    layer, x, graph = Layer(name).cuda(), image("cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    x.data.normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, step()))
 
 
 @needs_graphs
@@ -101,7 +126,7 @@ def test_more_than_2_to_the_31_elements(memory_format):
     x = torch.empty(130, 64, 513, 513, device="cuda", dtype=torch.float16, memory_format=memory_format).normal_()
     assert x[:-1].numel() > 2**31
     b = torch.randn(64, device="cuda", requires_grad=True)
-    for taps in (4, 5):  # A tuned kernel, then the general one.
+    for taps in (4, 5):  # A tuned kernel, then the general or the direct one.
         f = torch.randn(taps, taps, device="cuda")
         assert_close(fusedops.filter2d(x, f)[-1:], fusedops.filter2d(x[-1:].float(), f, impl="ref"))
     y, last = fusedops.bias_act(x, b, act="lrelu"), fusedops.bias_act(x[-1:], b, act="lrelu", impl="ref")
@@ -112,6 +137,14 @@ def test_more_than_2_to_the_31_elements(memory_format):
 
 
 @pytest.mark.huge
+def test_more_than_2_to_the_31_threads():
+    need_memory(20)
+    x = torch.empty(2**14 + 1, 1, 2**15 + 1, 5, device="cuda", dtype=torch.float16).normal_().permute(0, 3, 1, 2)
+    f = torch.randn(1, 3, device="cuda")
+    assert_close(fusedops.filter2d(x, f)[-1:], fusedops.filter2d(x[-1:].float(), f, impl="ref"))
+
+
+@pytest.mark.huge
 @pytest.mark.parametrize("tensor_cores", [True, False])
 def test_filtered_lrelu_past_2_to_the_31_elements(monkeypatch, tensor_cores):
     need_memory(30)
@@ -119,7 +152,7 @@ def test_filtered_lrelu_past_2_to_the_31_elements(monkeypatch, tensor_cores):
         monkeypatch.setattr(_native, "has_tensor_cores", lambda x: False)
     x = torch.empty(130, 64, 514, 514, device="cuda", dtype=torch.float16).normal_().requires_grad_()
     f, last = fusedops.setup_filter(list(range(1, 13)), "cuda"), x[-1:].detach().requires_grad_()
-    y, want = (fusedops.filtered_lrelu(image, f, f, up=2, down=2, padding=10) for image in (x, last))
+    y, want = (fusedops.filtered_lrelu(each, f, f, up=2, down=2, padding=10) for each in (x, last))
     assert y[:-1].numel() > 2**31
     assert_close(y[-1:], want)
     assert_close(torch.autograd.grad(y, x, y.detach())[0][-1:], torch.autograd.grad(want, last, want.detach())[0])
@@ -154,6 +187,7 @@ def test_an_optimizer_and_a_gradient_norm_past_2_to_the_31_elements():
     assert (p.grad[-5:].tolist(), p[-5:].tolist()) == ([0, 1, 1, 1, 1], [1, 0.75, 0.75, 0.75, 0.75])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("width", [8, 7])
 def test_norms_of_more_rows_than_a_grid_has_repeat_bit_for_bit(width):
     inputs = [torch.randn(shape, device="cuda", requires_grad=True) for shape in ([70001, width], [width], [width])]

@@ -21,6 +21,7 @@ def pretend(monkeypatch):
     def install(info, binary):
         for name, fresh in {"_binary": None, "_architectures": {}, "_obstacles": {}, "_reported": set()}.items():
             monkeypatch.setattr(_native, name, fresh)
+        monkeypatch.setattr(_native, "adopt", lambda module: monkeypatch.setattr(_native, "_binary", module))
         monkeypatch.setattr(_build_info, "read", lambda: info)
         monkeypatch.setitem(sys.modules, "fusedops._C", binary)
         monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())

@@ -4,7 +4,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fusedops
+from fusedops import _native
 from tests.helpers import DTYPES, LAYOUTS, assert_close, derivatives, exact, random
+
+
+@pytest.fixture(autouse=True)
+def _tiles_at_any_size(request, monkeypatch):
+    """Images as small as these would all go to the direct kernel."""
+    for name in {"device", "kernel_device"} & set(request.fixturenames):
+        request.getfixturevalue(name)
+    monkeypatch.setattr(_native, "processors", lambda x: 0)
 
 
 def compare(x, f, second_order=False, **options):
@@ -107,6 +116,17 @@ def test_channels_last_of_many_tiles(kernel_device, kernel):
     assert fusedops.upfirdn2d(x, None).is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize(("layout", "channels"), [("contiguous", 2), ("sliced", 1), ("channels_last", 3)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", ["blur", "blur-3x2", "blur-separable", "up", "down"])
+def test_small_images_and_odd_channels(kernel_device, monkeypatch, kernel, dtype, layout, channels):
+    monkeypatch.setattr(_native, "processors", lambda x: 100)
+    shape, up, down = KERNELS[kernel]
+    x, f = random([2, channels, 19, 13], dtype, kernel_device, layout), random(shape, torch.float32, kernel_device)
+    for padding in ([2, 1, 3, 2], [-1, 3, -2, 6]):
+        compare(x, f, up=up, down=down, padding=padding, gain=2)
+
+
 @given(data=st.data())
 def test_any_shape_layout_and_padding(kernel_device, data):
     torch.manual_seed(0)
@@ -159,9 +179,7 @@ def test_padding_alone_does_not_spread_infinity(device):
     assert fusedops.upfirdn2d(x, None, padding=[1, 0, 0, 0]).flatten().tolist() == [0, float("inf"), 2]
 
 
-@pytest.mark.filterwarnings("ignore:fusedops is using plain PyTorch")
-def test_a_trained_filter_gets_its_gradient(device, monkeypatch):
-    monkeypatch.delenv("FUSEDOPS_STRICT")
+def test_a_trained_filter_gets_its_gradient(device):
     f = torch.ones(2, 2, device=device, requires_grad=True)
     fusedops.upfirdn2d(torch.arange(4.0, device=device).view(1, 1, 2, 2), f).sum().backward()
     assert f.grad.tolist() == [[3, 2], [1, 0]]

@@ -75,10 +75,9 @@ __device__ __forceinline__ R logistic(R t) {
   }
 }
 
-// The two functions below stay out of line: inlined for every element of every pack they would be most of the
-// build's time. No branch overflows for a large finite t.
+// No branch overflows for a large finite t.
 template <class R>
-__device__ FUSEDOPS_NOINLINE R activate(Activation activation, R t, R alpha) {
+__device__ __forceinline__ R activate(Activation activation, R t, R alpha) {
   switch (activation) {
     case Activation::kLinear:
       return t;
@@ -103,7 +102,7 @@ __device__ FUSEDOPS_NOINLINE R activate(Activation activation, R t, R alpha) {
 
 // f' or f'' at t, where f is v. Only swish needs more of t than its sign.
 template <class R>
-__device__ FUSEDOPS_NOINLINE R differentiate(Activation activation, bool second, R t, R v, R alpha) {
+__device__ __forceinline__ R differentiate(Activation activation, bool second, R t, R v, R alpha) {
   switch (activation) {
     case Activation::kLinear:
       return second ? R(0) : R(1);
@@ -130,6 +129,44 @@ __device__ FUSEDOPS_NOINLINE R differentiate(Activation activation, bool second,
   }
 }
 
+// These stay out of line: inlined for every element of every pack they would be most of the build's time.
+template <class R>
+__device__ FUSEDOPS_NOINLINE R call_activate(Activation activation, R t, R alpha) {
+  return activate(activation, t, alpha);
+}
+
+template <class R>
+struct Tangent {
+  R value, slope;
+};
+
+// `ref` is the function's value if `is_value`, and otherwise its argument.
+template <class R>
+__device__ FUSEDOPS_NOINLINE Tangent<R> call_differentiate(Activation activation, bool second, bool is_value, R ref,
+                                                           R alpha) {
+  const auto tangent = [&](Activation known) {
+    const R v = is_value ? ref : activate(known, ref, alpha);
+    return Tangent<R>{v, differentiate(known, second, ref, v, alpha)};
+  };
+  // One branch to code that has both halves, instead of one for each.
+  switch (activation) {
+    case Activation::kTanh:
+      return tangent(Activation::kTanh);
+    case Activation::kSigmoid:
+      return tangent(Activation::kSigmoid);
+    case Activation::kElu:
+      return tangent(Activation::kElu);
+    case Activation::kSelu:
+      return tangent(Activation::kSelu);
+    case Activation::kSoftplus:
+      return tangent(Activation::kSoftplus);
+    case Activation::kSwish:
+      return tangent(Activation::kSwish);
+    default:
+      return tangent(activation);
+  }
+}
+
 template <class R>
 struct AnyForward {
   static constexpr int kInputs = 1;
@@ -144,7 +181,7 @@ struct AnyForward {
         clip(formula) {}
 
   __device__ __forceinline__ R operator()(R x, R, R, R bias) const {
-    return clip(gain * activate(activation, x + bias, alpha));
+    return clip(gain * call_activate(activation, x + bias, alpha));
   }
 };
 
@@ -164,9 +201,8 @@ struct AnyDerivative {
 
   __device__ __forceinline__ R operator()(R x, R ref, R dy, R bias) const {
     const R t = ref_is_output ? ref * ref_scale : ref + bias;
-    const R v = ref_is_output ? t : activate(forward.activation, t, forward.alpha);
+    const auto [v, slope] = call_differentiate(forward.activation, second, ref_is_output, t, forward.alpha);
     const R y = ref_is_output ? ref : v * forward.gain;
-    const R slope = differentiate(forward.activation, second, t, v, forward.alpha);
     return clamp >= 0 && !(fabs(y) < clamp) ? R(0) : (ref_is_output ? x + bias : x) * dy * forward.gain * slope;
   }
 };

@@ -5,6 +5,16 @@
 
 namespace fusedops {
 
+// Calls `body` with a value of the storage type, which is float64 only if the arithmetic's type R is.
+template <class R, class Body>
+__device__ __forceinline__ void with_storage(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(float{});
+  if constexpr (sizeof(R) == 8) {
+    if (dtype == DType::kFloat64) return body(double{});
+  }
+  return dtype == DType::kFloat16 ? body(Half{}) : body(BFloat16{});
+}
+
 template <class R>
 __device__ __forceinline__ R load_any(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];

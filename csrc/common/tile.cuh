@@ -15,7 +15,7 @@ inline void merge_batch(Image& a, Image& b) {
   const auto mergeable = [](const Image& image) {
     return image.size.c == 1 || image.stride.n == image.size.c * image.stride.c;
   };
-  if (a.size.n == 1 || !mergeable(a) || !mergeable(b) || a.size.n * a.size.c > INT32_MAX) return;
+  if (a.size.n == 1 || !mergeable(a) || !mergeable(b) || a.size.n * a.size.c > INT32_MAX / 2) return;
   const auto merge = [](Image& image) {
     if (image.size.c == 1) image.stride.c = image.stride.n;
     image.size.c *= image.size.n;

@@ -17,15 +17,6 @@ constexpr Status kTooLarge = "the tensor is too large for one launch; split it a
 // A cudaStream_t of the calling thread's current device.
 using Stream = void*;
 
-// Host memory that the caller owns. Containers from the standard library would tie the binary to a newer libstdc++.
-template <class T>
-struct Span {
-  T* items;
-  int64_t size;
-
-  T& operator[](int64_t index) const { return items[index]; }
-};
-
 // Sizes or strides of an [N, C, H, W] tensor, in elements. Strides are never negative.
 struct Dims {
   int64_t n, c, h, w;

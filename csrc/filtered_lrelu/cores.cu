@@ -5,6 +5,7 @@
 // go through shared memory. Narrow planes lie side by side in a block.
 #include <float.h>
 
+#include "common/dynamic.cuh"
 #include "common/fir.cuh"
 #include "common/tile.cuh"
 #include "filtered_lrelu/routes.h"
@@ -33,12 +34,6 @@ struct AnyImage {
         height(static_cast<int>(image.size.h)),
         width(static_cast<int>(image.size.w)) {}
 };
-
-template <class Body>
-__device__ __forceinline__ void with_storage(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(float{});
-  return dtype == DType::kFloat16 ? body(Half{}) : body(BFloat16{});
-}
 
 struct Job {
   DType dtype;
@@ -309,7 +304,7 @@ __global__ void __launch_bounds__(kThreads, 2) cores_kernel(const Job job) {
   };
   fetch();
   float bias = 0;
-  with_storage(job.dtype, [&](auto element) {
+  with_storage<float>(job.dtype, [&](auto element) {
     if (job.bias) bias = 0.5f * load_parameter<decltype(element)>(job.bias, job.bias_is_float32, at.c);
   });
 
@@ -326,7 +321,7 @@ __global__ void __launch_bounds__(kThreads, 2) cores_kernel(const Job job) {
 #pragma unroll 1
   for (int chunk = -kFilling; chunk < job.chunks; ++chunk) {
     float inputs[S::kInputs];
-    with_storage(job.dtype, [&](auto element) {
+    with_storage<float>(job.dtype, [&](auto element) {
 #pragma unroll
       for (int i = 0; i < S::kInputs; ++i) {
         float pixel[2];
@@ -354,7 +349,7 @@ __global__ void __launch_bounds__(kThreads, 2) cores_kernel(const Job job) {
     if (chunk < 0 || !makes_output) continue;
     float out[S::kOutputs];
     thread.finish(base + lane * C::kDown / 2, out);
-    with_storage(job.dtype, [&](auto element) {
+    with_storage<float>(job.dtype, [&](auto element) {
       using T = decltype(element);
       const int first = chunk * S::kOutputs - kLag;
       char* to = corner + first * job.y.stride.h;
@@ -390,10 +385,15 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   };
   const Dims& size = params.y.size;
   job.width = cut(size.w, kMaxWidth);
-  job.height = cut(size.h, kMaxHeight);
-  job.chunks = ceil_div(job.height + kLag, kStep);
   job.group = Divider(round_up((job.width + kLag) * C::kDown / 2 + kReach - 1, kBlock / 2));
-  job.grid = TileGrid(ceil_div(size.w, job.width), ceil_div(size.h, job.height), size.c, size.n);
+  // Shorter ones lose more, and pay only while multiprocessors would stand idle.
+  const int64_t enough = int64_t{2} * params.processors * (kThreads / job.group.divisor);
+  for (int limit = kMaxHeight;; limit /= 2) {
+    job.height = cut(size.h, limit);
+    job.grid = TileGrid(ceil_div(size.w, job.width), ceil_div(size.h, job.height), size.c, size.n);
+    if (job.grid.blocks >= enough || limit == kBlock) break;
+  }
+  job.chunks = ceil_div(job.height + kLag, kStep);
   if (job.grid.blocks > INT32_MAX - kThreads) return kTooLarge;
   return launch(cores_kernel<C>, ceil_div(job.grid.blocks, kThreads / job.group.divisor), kThreads, sizeof(Shared<C>),
                 stream, job);

@@ -36,6 +36,7 @@ struct FilteredLreluParams {
   double clamp;       // Infinite for none. Ignored when reading signs.
   bool keep_nan;      // If false, a finite clamp makes the result finite whatever the input.
   bool tensor_cores;  // Whether the code that runs on this device was written for sm_80 or later.
+  int processors;     // The GPU's multiprocessors.
 };
 
 Status filtered_lrelu(const FilteredLreluParams& params, Stream stream);

@@ -110,44 +110,70 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   }
 }
 
-// Calls visit(dy, a, h) for one element.
-template <class R, class Visit>
-__device__ __forceinline__ void for_element(const Params& p, int64_t row, int64_t column, Visit visit) {
-  const int64_t at = row * p.shape.width + column;
-  const R g = load_any<R>(p.dy.data, p.dy.dtype, at), w = element_or<R>(p.weight, column, 1);
-  const R mean = p.mean ? static_cast<const R*>(p.mean)[row] : R(0), invvar = static_cast<const R*>(p.invvar)[row];
-  const R z = load_any<R>(p.z.data, p.z.dtype, at);
-  visit(g, g * w, p.z_is_output ? (z - element_or<R>(p.bias, column, 0)) * inverse_weight(p, w) : (z - mean) * invvar);
-}
-
 template <class R>
-__global__ void __launch_bounds__(kAnyThreads) any_input_kernel(const Job job) {
+__global__ void __launch_bounds__(kMaxGroup, sizeof(R) == 4 ? 2 : 1) any_input_kernel(const Job job) {
   const Params& p = job.params;
   const int64_t row = blockIdx.x, width = p.shape.width;
-  R sums[2] = {};
-  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
-    for_element<R>(p, row, i, [&](R, R a, R h) { sums[0] += a, sums[1] += a * h; });
-  }
+  const R mean = p.mean ? static_cast<const R*>(p.mean)[row] : R(0), invvar = static_cast<const R*>(p.invvar)[row];
+  R a[kBatch], h[kBatch], sums[2] = {};
+  // Past the row's end, a is zero.
+  const auto fetch = [&](const Batch& columns) {
+    R w[kBatch], b[kBatch];
+    columns.shifted(row * width).load(p.dy, R(0), a);
+    columns.shifted(row * width).load(p.z, R(0), h);
+    columns.load(p.weight, R(1), w);
+    if (p.z_is_output) columns.load(p.bias, R(0), b);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      a[i] *= w[i];
+      h[i] = i >= columns.count ? R(0)
+             : p.z_is_output    ? (h[i] - b[i]) * inverse_weight(p, w[i])
+                                : (h[i] - mean) * invvar;
+    }
+  };
+  for_batches(threadIdx.x, blockDim.x, width, [&](const Batch& columns) {
+    fetch(columns);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sums[0] += a[i], sums[1] += a[i] * h[i];
+  });
   reduce(sums, blockDim.x);
-  const R shift = p.rms ? R(0) : sums[0] / width, tilt = sums[1] / width, invvar = static_cast<const R*>(p.invvar)[row];
-  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
-    for_element<R>(p, row, i, [&](R, R a, R h) {
-      store_any(p.dx.data, p.dx.dtype, row * width + i, invvar * (a - shift - h * tilt));
-    });
-  }
+  const R share = 1 / static_cast<R>(width), shift = p.rms ? R(0) : sums[0] * share, tilt = sums[1] * share;
+  for_batches(threadIdx.x, blockDim.x, width, [&](const Batch& columns) {
+    if (width > kBatch * blockDim.x) fetch(columns);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) a[i] = invvar * (a[i] - shift - h[i] * tilt);
+    columns.shifted(row * width).store(p.dx, a);
+  });
 }
+
+constexpr int kColumnThreads = 256;
 
 // A thread per slot and column.
 template <class R>
-__global__ void __launch_bounds__(kAnyThreads) any_parameters_kernel(const Job job) {
+__global__ void __launch_bounds__(kColumnThreads) any_parameters_kernel(const Job job) {
   const Params& p = job.params;
-  const int64_t item = int64_t{blockIdx.x} * kAnyThreads + threadIdx.x, width = p.shape.width;
+  const int64_t item = int64_t{blockIdx.x} * kColumnThreads + threadIdx.x, width = p.shape.width;
   const int64_t slot = item / width, column = item % width;
   if (slot >= job.slots) return;
+  // h is (z - shift) * scale, where both belong to the column if z is the output, and otherwise to the row.
+  const R bias = p.bias.data ? load_any<R>(p.bias.data, p.bias.dtype, column) : R(0);
+  const R inverse = inverse_weight(p, p.weight.data ? load_any<R>(p.weight.data, p.weight.dtype, column) : R(1));
+  const auto per_row = [&](const void* data) {
+    return Array{p.z_is_output ? nullptr : const_cast<void*>(data), sizeof(R) == 8 ? DType::kFloat64 : DType::kFloat32};
+  };
   R dw = 0, db = 0;
-  for (int64_t row = slot; row < p.shape.rows; row += job.slots) {
-    for_element<R>(p, row, column, [&](R g, R, R h) { dw += g * h, db += g; });
-  }
+  for_batches(slot, job.slots, p.shape.rows, [&](const Batch& rows) {
+    const Batch elements = {rows.first * width + column, rows.step * width, rows.count};
+    R g[kBatch], z[kBatch], shift[kBatch], scale[kBatch];
+    elements.load(p.dy, R(0), g);
+    elements.load(p.z, R(0), z);
+    rows.load(per_row(p.mean), p.z_is_output ? bias : R(0), shift);
+    rows.load(per_row(p.invvar), inverse, scale);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < rows.count) dw += g[i] * ((z[i] - shift[i]) * scale[i]), db += g[i];
+    }
+  });
   static_cast<R*>(p.workspace)[2 * slot * width + column] = dw;
   static_cast<R*>(p.workspace)[(2 * slot + 1) * width + column] = db;
 }
@@ -194,11 +220,11 @@ Status run(const Params& params, Stream stream) {
   };
   if (shape.is_float64 ||
       !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed)) {
-    const int threads = static_cast<int>(lesser<int64_t>(round_up(ceil_div(shape.width, 4), kWarp), kAnyThreads));
-    status = launch(any_input_kernel<R>, shape.rows, threads, kReduceBytes<R, 2>, stream, job);
+    status = launch(any_input_kernel<R>, shape.rows, threads_for_row(shape.width), kReduceBytes<R, 2>, stream, job);
     if (!status && params.workspace) {
-      status =
-          launch(any_parameters_kernel<R>, ceil_div(job.slots * shape.width, kAnyThreads), kAnyThreads, 0, stream, job);
+      job.slots = ceil_div(job.slots, 4);  // A thread here has one column, where a packed kernel's has several.
+      status = launch(any_parameters_kernel<R>, ceil_div(job.slots * shape.width, kColumnThreads), kColumnThreads, 0,
+                      stream, job);
     }
   }
   if (status || !params.workspace) return status;

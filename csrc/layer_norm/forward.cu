@@ -60,22 +60,40 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
 }
 
 template <class R>
-__global__ void __launch_bounds__(kAnyThreads) any_kernel(const LayerNormParams p) {
+__global__ void __launch_bounds__(kMaxGroup, sizeof(R) == 4 ? 2 : 1) any_kernel(const LayerNormParams p) {
   const int64_t width = p.shape.width, first = blockIdx.x * width;
-  R sum[1] = {}, squares[1] = {};
+  const R share = 1 / static_cast<R>(width);
+  R x[kBatch], sum[1] = {}, squares[1] = {};
+  bool held = false;  // A row of one batch a thread is read only once.
+  const auto for_row = [&](auto visit) {
+    for_batches(threadIdx.x, blockDim.x, width, [&](const Batch& columns) {
+      if (!held) columns.shifted(first).load(p.x, R(0), x);
+      visit(columns);
+    });
+    held = width <= kBatch * blockDim.x;
+  };
   if (p.mean) {
-    for (int64_t i = threadIdx.x; i < width; i += blockDim.x) sum[0] += load_any<R>(p.x.data, p.x.dtype, first + i);
+    for_row([&](const Batch&) {
+#pragma unroll
+      for (R value : x) sum[0] += value;
+    });
     reduce(sum, blockDim.x);
   }
-  const R mean = sum[0] / width;
-  const auto centred = [&](int64_t i) { return load_any<R>(p.x.data, p.x.dtype, first + i) - mean; };
-  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) squares[0] += centred(i) * centred(i);
+  const R mean = sum[0] * share;
+  for_row([&](const Batch& columns) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) squares[0] += i < columns.count ? (x[i] - mean) * (x[i] - mean) : R(0);
+  });
   reduce(squares, blockDim.x);
-  const R invvar = 1 / sqrt(squares[0] / width + static_cast<R>(p.eps));
-  for (int64_t i = threadIdx.x; i < width; i += blockDim.x) {
-    store_any(p.y.data, p.y.dtype, first + i,
-              centred(i) * invvar * element_or<R>(p.weight, i, 1) + element_or<R>(p.bias, i, 0));
-  }
+  const R invvar = 1 / sqrt(squares[0] * share + static_cast<R>(p.eps));
+  for_row([&](const Batch& columns) {
+    R w[kBatch], y[kBatch];
+    columns.load(p.weight, R(1), w);
+    columns.load(p.bias, R(0), y);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) y[i] += (x[i] - mean) * invvar * w[i];
+    columns.shifted(first).store(p.y, y);
+  });
   if (threadIdx.x) return;
   static_cast<R*>(p.invvar)[blockIdx.x] = invvar;
   if (p.mean) static_cast<R*>(p.mean)[blockIdx.x] = mean;
@@ -96,9 +114,8 @@ Status layer_norm(const LayerNormParams& params, Stream stream) {
   if (!shape.is_float64 &&
       try_packed(shape.width, {params.x, params.y}, {params.weight, params.bias}, 2 * kWarp, packed))
     return status;
-  const int threads = static_cast<int>(lesser<int64_t>(round_up(ceil_div(shape.width, 4), kWarp), kAnyThreads));
-  return launch(shape.is_float64 ? any_kernel<double> : any_kernel<float>, shape.rows, threads, kReduceBytes<double, 1>,
-                stream, params);
+  return launch(shape.is_float64 ? any_kernel<double> : any_kernel<float>, shape.rows, threads_for_row(shape.width),
+                kReduceBytes<double, 1>, stream, params);
 }
 
 }  // namespace fusedops

@@ -14,7 +14,7 @@
 
 namespace fusedops {
 
-constexpr int kMaxGroup = 512, kAnyThreads = 256;
+constexpr int kMaxGroup = 512;
 
 struct Groups {
   int threads, per_block;
@@ -63,9 +63,62 @@ __device__ __forceinline__ void load_parameters(const Array& array, int index, f
   }
 }
 
-template <class R>
-__device__ __forceinline__ R element_or(const Array& array, int64_t index, R absent) {
-  return array.data ? load_any<R>(array.data, array.dtype, index) : absent;
+// The other kernels move kBatch elements at a time, so that the dtype is looked at once and the loads overlap.
+constexpr int kBatch = 8;
+
+inline int threads_for_row(int64_t width) {
+  return static_cast<int>(lesser<int64_t>(round_up(ceil_div(width, kBatch), kWarp), kMaxGroup));
+}
+
+// The indices first, first + step, ..., of which the first `count` exist.
+struct Batch {
+  int64_t first, step;
+  int count;
+
+  __device__ __forceinline__ Batch shifted(int64_t by) const { return {first + by, step, count}; }
+
+  template <class R>
+  __device__ __forceinline__ void load(const Array& array, R absent, R (&out)[kBatch]) const {
+#pragma unroll
+    for (R& value : out) value = absent;
+    if (!array.data) return;
+    const auto load_all = [&](auto element) {
+      const auto* from = static_cast<const decltype(element)*>(array.data) + first;
+      decltype(element) loaded[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, from += step) {
+        if (i < count) loaded[i] = *from;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) out[i] = static_cast<R>(widen(loaded[i]));
+    };
+    with_storage<double>(array.dtype, load_all);  // Parameters may be wider than the arithmetic.
+  }
+
+  template <class R>
+  __device__ __forceinline__ void store(const Array& array, const R (&in)[kBatch]) const {
+    with_storage<double>(array.dtype, [&](auto element) {
+      using T = decltype(element);
+      T* to = static_cast<T*>(array.data) + first;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, to += step) {
+        if (i < count) *to = narrow<T>(static_cast<Real<T>>(in[i]));
+      }
+    });
+  }
+};
+
+// Calls visit(batch) over the indices first, first + step, ... below `end`.
+template <class Visit>
+__device__ __forceinline__ void for_batches(int64_t first, int step, int64_t end, Visit visit) {
+#pragma unroll 1
+  for (; first < end; first += kBatch * step) {
+    const int left = static_cast<int>(lesser<int64_t>(end - first, kBatch * step));
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) count += i * step < left;
+    visit(Batch{first, step, count});
+  }
 }
 
 }  // namespace fusedops

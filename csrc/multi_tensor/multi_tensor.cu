@@ -189,7 +189,7 @@ Status multi_tensor(const MultiTensorParams<Rule>& params, Stream stream) {
   constexpr int kLists = Op<Rule>::kLists, kNorms = Op<Rule>::kNorms;
   constexpr size_t kShared = kNorms ? kReduceBytes<float, 2> : 0;
   const TensorLists& tensors = params.tensors;
-  const int count = static_cast<int>(tensors.sizes.size), lists = static_cast<int>(tensors.addresses.size);
+  const int count = tensors.entries(), lists = tensors.lists();
   Job<Rule> job = {{},    lists,      0, 0, count, params.flag, params.skip, params.norms, params.workspace,
                    false, params.rule};
   if constexpr (std::is_same_v<Rule, NormRule>) job.largest = params.rule.largest;
@@ -200,11 +200,12 @@ Status multi_tensor(const MultiTensorParams<Rule>& params, Stream stream) {
     for (int i = 0; i < job.entries; ++i) {
       const int at = job.first_entry + i;
       for (int l = 0; l < kLists; ++l) {
-        job.table.address[l][i] = l < lists ? tensors.addresses[l][at] : nullptr;
-        job.table.dtype[l][i] = static_cast<uint8_t>(l < lists ? tensors.dtypes[l][at] : DType::kFloat32);
+        const int64_t* const tensor = l < lists ? tensors.words + tensors.tensor_at(at, l) : nullptr;
+        job.table.address[l][i] = tensor ? reinterpret_cast<void*>(tensor[0]) : nullptr;
+        job.table.dtype[l][i] = static_cast<uint8_t>(tensor ? tensor[1] : int(DType::kFloat32));
       }
-      job.table.size[i] = tensors.sizes[at];
-      blocks += ceil_div(tensors.sizes[at], kChunk);
+      job.table.size[i] = tensors.words[tensors.size_at(at)];
+      blocks += ceil_div(job.table.size[i], kChunk);
       job.table.first_block[i + 1] = static_cast<int>(blocks);
     }
     Status status = blocks ? launch(chunk_kernel<Rule>, blocks, kThreads, kShared, stream, job) : nullptr;

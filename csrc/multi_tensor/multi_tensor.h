@@ -81,10 +81,14 @@ struct LambFinishRule {  // p, m, v
 constexpr int kChunk = 8192;
 
 // Entry i is dense, in one memory order, in every list. No dtype is float64.
+// The words are the numbers of lists and of entries, then for each entry its size and each tensor's address and dtype.
 struct TensorLists {
-  Span<Span<void*>> addresses;
-  Span<Span<DType>> dtypes;
-  Span<int64_t> sizes;
+  const int64_t* words;
+
+  int lists() const { return static_cast<int>(words[0]); }
+  int entries() const { return static_cast<int>(words[1]); }
+  int64_t size_at(int64_t entry) const { return 2 + entry * (1 + 2 * lists()); }
+  int64_t tensor_at(int64_t entry, int list) const { return size_at(entry) + 1 + 2 * list; }
 };
 
 template <class Rule>

@@ -1,7 +1,7 @@
 // upfirdn2d for any factors, filter, strides and dtype.
 //
 // The tiled kernel keeps its input and the filter in shared memory, and runs a separable filter as two passes there.
-// If even a small tile does not fit, a thread computes each output straight from global memory.
+// If even a small tile does not fit, the call is left to the direct kernels.
 #include "common/fir.cuh"
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
@@ -106,26 +106,6 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_kernel(const Job<T> job) {
   resample(between, job.columns.divisor, weights, job.untouched, job.along_y, 0, offset_y, job.columns, rows, store);
 }
 
-// A block makes kMaxThreads neighbouring outputs of one row.
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) direct_kernel(const Job<T> job) {
-  const TileGrid::Position at = job.grid.locate(blockIdx.x);
-  const int column = at.x * kMaxThreads + threadIdx.x;
-  if (column >= job.y.width) return;
-  const int start_x = column * job.along_x.down - job.pad_x, start_y = at.y * job.along_y.down - job.pad_y;
-  const int up_x = job.along_x.up.divisor, up_y = job.along_y.up.divisor;
-  const T* const plane = job.x.plane(at.n, at.c);
-  Real<T> sum = 0;
-  for (int i = ceil_div(greater(start_y, 0), up_y); i < job.x.height && i * up_y - start_y < job.along_y.taps; ++i) {
-#pragma unroll 1
-    for (int j = ceil_div(greater(start_x, 0), up_x); j < job.x.width && j * up_x - start_x < job.along_x.taps; ++j) {
-      sum +=
-          job.taps.at(i * up_y - start_y, j * up_x - start_x) * widen(plane[i * job.x.stride.h + j * job.x.stride.w]);
-    }
-  }
-  job.y.plane(at.n, at.c)[at.y * job.y.stride.h + column * job.y.stride.w] = narrow<T>(job.taps.gain * sum);
-}
-
 template <class T>
 Status run(const Upfirdn2dParams& params, Stream stream) {
   const Dims& size = params.y.size;
@@ -133,7 +113,7 @@ Status run(const Upfirdn2dParams& params, Stream stream) {
   Job<T> job = {Planes<T>(params.y),
                 Planes<T>(params.x),
                 Taps<T>(filter, params.flip, params.gain),
-                TileGrid(ceil_div(size.w, kMaxThreads), size.h, size.c, size.n),
+                TileGrid(),
                 {Divider(params.up_x), params.down_x, filter.width},
                 {Divider(params.up_y), params.down_y, filter.height},
                 {Divider(1), 1, 1},
@@ -163,7 +143,7 @@ Status run(const Upfirdn2dParams& params, Stream stream) {
     const int threads = static_cast<int>(lesser<int64_t>(round_up(busy, kWarp), kMaxThreads));
     return launch(tiled_kernel<T>, job.grid.blocks, threads, static_cast<size_t>(bytes), stream, job);
   }
-  return launch(direct_kernel<T>, job.grid.blocks, kMaxThreads, 0, stream, job);
+  return run_direct(params, stream);
 }
 
 }  // namespace general

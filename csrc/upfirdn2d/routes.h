@@ -6,8 +6,12 @@
 
 namespace fusedops {
 
+inline bool is_channels_last(const Image& image) { return image.stride.c == 1 && image.stride.w > 1; }
+
 bool try_channels_last(const Upfirdn2dParams& params, Stream stream, Status& status);
+bool try_direct(const Upfirdn2dParams& params, Stream stream, Status& status);
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status);
+Status run_direct(const Upfirdn2dParams& params, Stream stream);
 Status run_general(const Upfirdn2dParams& params, Stream stream);
 
 }  // namespace fusedops

@@ -8,9 +8,17 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
   // Tuned kernels pad a filter with zeros to their own size, and zero times inf is NaN. A single tap only moves
   // pixels, so it must not spread anything.
   const bool single_tap = params.filter.width == 1 && params.filter.height == 1;
+  // Tiles take a few microseconds to repay, and are filled along rows.
+  constexpr int64_t kSmallPixels = 4096;  // Of the larger image, for each multiprocessor.
+  const Dims &in = params.x.size, &out = params.y.size;
+  const int64_t plane = in.h * in.w > out.h * out.w ? in.h * in.w : out.h * out.w;
+  const bool tiny = out.n * out.c * plane <= kSmallPixels * params.processors,
+             channels_last = is_channels_last(params.y);
   Status status = nullptr;
-  if (!single_tap && (try_channels_last(params, stream, status) || try_planar(params, stream, status))) return status;
-  return run_general(params, stream);
+  if (!single_tap && try_channels_last(params, stream, status)) return status;
+  if (!single_tap && (tiny || channels_last) && try_direct(params, stream, status)) return status;
+  if (channels_last) return run_direct(params, stream);
+  return !single_tap && try_planar(params, stream, status) ? status : run_general(params, stream);
 }
 
 }  // namespace fusedops

@@ -7,7 +7,8 @@
 
 namespace fusedops {
 
-// Neither image is empty. On each axis, size * up, the filter and the padding are all below 2^29 in magnitude.
+// Neither image is empty. On each axis, size * up and the padding are below 2^29 in magnitude, the factors at most 256
+// and the filter at most 1024.
 struct Upfirdn2dParams {
   DType dtype;
   Image y, x;
@@ -15,6 +16,7 @@ struct Upfirdn2dParams {
   int up_x, up_y, down_x, down_y, pad_x, pad_y;
   bool flip;
   double gain;
+  int processors;  // The GPU's multiprocessors.
 };
 
 Status upfirdn2d(const Upfirdn2dParams& params, Stream stream);

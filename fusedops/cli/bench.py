@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from fusedops import __version__, _build_info
 
@@ -38,6 +38,16 @@ def _cells(row: dict[str, Any], names: list[str]) -> list[str]:
     times, share = row["microseconds"], row["share_of_copy"]
     cells = [f"{times[name]:.1f}" if name in times else "failed" if name in row["failures"] else "-" for name in names]
     return [cells[0], "-" if share is None else f"{share:.0%}", *cells[1:]]
+
+
+def _with_progress(cases: list[Any]) -> Iterator[Any]:
+    """On a terminal, shows which case is being timed. The line is short, so the case's own row covers it."""
+    for done, case in enumerate(cases):
+        if sys.stderr.isatty():
+            print(
+                f"[{'#' * (20 * done // len(cases)):20}] {done + 1}/{len(cases)}", end="\r", file=sys.stderr, flush=True
+            )
+        yield case
 
 
 def main(arguments: list[str]) -> int:
@@ -90,7 +100,7 @@ def main(arguments: list[str]) -> int:
     names, width = list(field), max(len(case.name) for case in cases)
     headings = [names[0], "of copy", *names[1:]]
     print(_table_line("case", headings, headings, width), file=out)
-    rows = (measure.measure_case(case, field, device, bandwidth) for case in cases)
+    rows = (measure.measure_case(case, field, device, bandwidth) for case in _with_progress(cases))
     for row in measure.with_sums(cases, rows, known, bandwidth):
         report["cases"].append(row)
         print(_table_line(row["case"], _cells(row, names), headings, width), file=out, flush=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, Iterator, NamedTuple, Sequence
 
+from fusedops._versions import parse_version
+
 _PURE = "pure"
 
 
@@ -13,15 +15,11 @@ class Fault(NamedTuple):
     cure: str
 
 
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
-
-
 def _runs_on(capability: str, machine_code: Sequence[str], ptx: Sequence[str]) -> bool:
     """Machine code serves later minors of its major, and PTX everything later."""
-    gpu = _version(capability)
-    native = any(code[0] == gpu[0] and code <= gpu for code in map(_version, machine_code))
-    return native or any(_version(code) <= gpu for code in ptx)
+    gpu = parse_version(capability)
+    native = any(code[0] == gpu[0] and code <= gpu for code in map(parse_version, machine_code))
+    return native or any(parse_version(code) <= gpu for code in ptx)
 
 
 def _best_line(facts: dict[str, Any], lines: dict[str, Any]) -> str | None:
@@ -32,10 +30,10 @@ def _best_line(facts: dict[str, Any], lines: dict[str, Any]) -> str | None:
     fitting = [
         name
         for name, line in lines.items()
-        if _version(line["toolkit"])[0] <= _version(driver["cuda"])[0]
+        if parse_version(line["toolkit"])[0] <= parse_version(driver["cuda"])[0]
         and all(_runs_on(gpu["capability"], line["machine_code"], ()) for gpu in driver["gpus"])
     ]
-    return max(fitting, key=lambda name: _version(lines[name]["toolkit"]), default=None)
+    return max(fitting, key=lambda name: parse_version(lines[name]["toolkit"]), default=None)
 
 
 def _replace(facts: dict[str, Any], line: str | None) -> str:
@@ -75,7 +73,7 @@ def _torch_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator
     elif not torch["cuda"]:
         if gpus or facts["wheel"]["build"]:
             yield Fault(f"torch {torch['version']} is CPU-only, so the kernels are never used.", _install_torch(facts))
-    elif gpus and _version(torch["cuda"])[0] > _version(facts["driver"]["cuda"])[0]:
+    elif gpus and parse_version(torch["cuda"])[0] > parse_version(facts["driver"]["cuda"])[0]:
         problem = f"torch needs CUDA {torch['cuda']}, and the driver supports {facts['driver']['cuda']}."
         yield Fault(problem, _install_driver(facts))
     else:
@@ -83,7 +81,7 @@ def _torch_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator
         machine_code, ptx = ([f"{a}.{b}" for kind, a, b in codes if kind == wanted] for wanted in ("sm", "compute"))
         for gpu in gpus:
             if machine_code and not _runs_on(gpu["capability"], machine_code, ptx):
-                old = _version(gpu["capability"]) < min(map(_version, machine_code))
+                old = parse_version(gpu["capability"]) < min(map(parse_version, machine_code))
                 problem = f"torch {torch['version']} has no code for the {gpu['name']} ({gpu['capability']})."
                 yield Fault(problem, _install_torch(facts, old))
 
@@ -107,11 +105,11 @@ def _wheel_faults(facts: dict[str, Any], gpus: list[dict[str, str]], lines: dict
         yield Fault(
             f"The driver finds no GPU (CUDA status {driver['status']}).", "unset CUDA_VISIBLE_DEVICES; nvidia-smi"
         )
-    elif _version(driver["cuda"])[0] < _version(build["toolkit"])[0]:
+    elif parse_version(driver["cuda"])[0] < parse_version(build["toolkit"])[0]:
         problem = f"The driver supports CUDA {driver['cuda']}, which is too old for {name}."
         yield Fault(problem, _replace(facts, best) if best else _install_driver(facts))
     else:
-        ptx = build["ptx"] if _version(driver["cuda"]) >= _version(build["toolkit"]) else ()
+        ptx = build["ptx"] if parse_version(driver["cuda"]) >= parse_version(build["toolkit"]) else ()
         for gpu in gpus:
             if not _runs_on(gpu["capability"], build["machine_code"], ptx):
                 yield Fault(f"{name} has no code for the {gpu['name']} ({gpu['capability']}).", _replace(facts, best))

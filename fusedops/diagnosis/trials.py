@@ -20,12 +20,25 @@ def _filter(x: Tensor, taps: int) -> Tensor:
     return fusedops.setup_filter(list(range(1, taps + 1)), x.device)
 
 
+def _norm(x: Tensor, b: Tensor, impl: str) -> Tensor:
+    return fusedops.layer_norm(x, x.shape[1:], b[:, None, None].expand(x.shape[1:]))
+
+
+def _clipped(x: Tensor, b: Tensor, impl: str) -> Tensor:
+    parameter = torch.nn.Parameter(torch.zeros_like(x))
+    parameter.grad = x.detach().clone()
+    fusedops.optim.clip_grad_norm_(parameter, 20)
+    return x * parameter.grad
+
+
 _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
     "bias_act": lambda x, b, impl: fusedops.bias_act(x, b, act="lrelu", clamp=2, impl=impl),
     "upfirdn2d": lambda x, b, impl: fusedops.upsample2d(x, _filter(x, 4), impl=impl),
     "filtered_lrelu": lambda x, b, impl: fusedops.filtered_lrelu(
         x, _filter(x, 12), _filter(x, 12)[:, None] * _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
     ),
+    "layer_norm": _norm,
+    "multi_tensor": _clipped,
 }
 
 

@@ -11,8 +11,10 @@ from fusedops.ops import signs
 from fusedops.ops import upfirdn2d as upfirdn2d_op
 from fusedops.ops.activations import BY_NUMBER
 from fusedops.ops.arguments import ArgumentError, as_bias, as_filter, as_parameter, check_image, check_input
+from fusedops.ops.replay import replayed
 
 
+@replayed
 def bias_act(
     x: Tensor,
     b: Tensor,
@@ -33,11 +35,12 @@ def bias_act(
     from_output = act != bias_act_op.SWISH
     formula = bias_act_op.Formula(act, grad, from_output, 1 / gain if gain else 0.0, alpha, gain, clamp, False)
     if grad == 0:
-        return bias_act_op.evaluate(x, None, None, bias, dim, formula)
+        return bias_act_op.evaluate(x, None, None, bias, dim, None, formula)[0]
     ref = companion(yref, "yref", x) if from_output else companion(xref, "xref", x)
-    return bias_act_op.evaluate(x, ref, companion(dy, "dy", x), None if from_output else bias, dim, formula)
+    return bias_act_op.evaluate(x, ref, companion(dy, "dy", x), None if from_output else bias, dim, None, formula)[0]
 
 
+@replayed
 def upfirdn2d(
     x: Tensor,
     f: Tensor,
@@ -65,6 +68,7 @@ def _states(si: Tensor, x: Tensor, sx: int, sy: int, write: bool) -> Tensor | No
     return signs.check(si, x) if si.numel() else None
 
 
+@replayed
 def filtered_lrelu(
     x: Tensor,
     fu: Tensor,
@@ -91,7 +95,7 @@ def filtered_lrelu(
     filters = as_filter(fu, "fu", x), as_filter(fd, "fd", x)
     states = _states(si, x, sx, sy, writeSigns)
     y, states = filtered_lrelu_op.evaluate(x, *filters, as_bias(b, x, 1), states, writeSigns, settings)
-    return y, states if writeSigns else None, 0
+    return y, states, 0
 
 
 def filtered_lrelu_act_(
@@ -99,5 +103,5 @@ def filtered_lrelu_act_(
 ) -> Tensor | None:
     check_image(x)
     settings = filtered_lrelu_op.Settings(1, 1, 0, 0, 0, 0, sx, sy, gain, slope, clamp, False, False)
-    states = filtered_lrelu_op.activate_in_place(x, _states(si, x, sx, sy, writeSigns), writeSigns, settings)
-    return states if writeSigns else None
+    upfirdn2d_op.check_extents(x.shape, x.shape)
+    return filtered_lrelu_op.activate_in_place(x, _states(si, x, sx, sy, writeSigns), writeSigns, settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fusedops.ops.arguments import ArgumentError
+from fusedops.ops.arguments import ArgumentError, check_memory
 
 
 def companion(tensor: Tensor, name: str, x: Tensor) -> Tensor | None:
@@ -16,4 +16,5 @@ def companion(tensor: Tensor, name: str, x: Tensor) -> Tensor | None:
             f"{name} must be empty or match x ({x.dtype} {list(x.shape)} on {x.device}), "
             f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}."
         )
+    check_memory(tensor, name)
     return tensor

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,8 +12,10 @@ from fusedops.dropin.operands import companion
 from fusedops.ops import bias_act as bias_act_op
 from fusedops.ops import upfirdn2d as upfirdn2d_op
 from fusedops.ops.arguments import ArgumentError, as_bias, as_parameter, check_input
+from fusedops.ops.replay import replayed
 
 
+@replayed
 def fused_bias_act(
     input: Tensor, bias: Tensor, refer: Tensor, act: int, grad: int, alpha: float, scale: float
 ) -> Tensor:
@@ -22,12 +27,21 @@ def fused_bias_act(
     # Upstream has only these two branches, and treats every other request as linear.
     leaky = act == bias_act_op.LRELU and grad in (0, 1)
     activation, order = (bias_act_op.LRELU, grad) if leaky else (bias_act_op.LINEAR, 0)
-    ref = companion(refer.contiguous(), "refer", x) if order else None
+    ref = companion(refer, "refer", x) if order else None
+    ref = None if ref is None else ref.contiguous()
     formula = bias_act_op.Formula(activation, order, True, 1.0, alpha, scale, -1.0, False)
-    return bias_act_op.evaluate(x, ref, None, b, 1, formula)
+    return bias_act_op.evaluate(x, ref, None, b, 1, None, formula)[0]
 
 
-def upfirdn2d(
+def upfirdn2d(input: Tensor, kernel: Tensor, *geometry: Any) -> Tensor:
+    if getattr(kernel, "requires_grad", False):
+        advice = "this repository's upfirdn2d gives its kernel no gradient. To train one, call fusedops.upfirdn2d."
+        warnings.warn(advice, RuntimeWarning, stacklevel=2)
+    return _upfirdn2d(input, kernel, *geometry)
+
+
+@replayed
+def _upfirdn2d(
     input: Tensor,
     kernel: Tensor,
     up_x: int,

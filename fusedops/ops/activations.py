@@ -27,7 +27,7 @@ class Activation(NamedTuple):
 
 def _exponential_unit(t: Tensor, saturation: float) -> Tensor:
     # torch's own selu takes the other one-sided slope at 0.
-    return torch.where(t >= 0, t, saturation * torch.expm1(t.clamp(max=0)))
+    return torch.where(t >= 0, t, saturation * functional.elu(t))
 
 
 def _step(upper: Tensor, high: float, low: Tensor) -> Tensor:

@@ -8,8 +8,12 @@ from typing import Any, Sequence, Union
 import torch
 
 from fusedops import _native
+from fusedops._compat import is_dynamo_tracing, is_negated
 
 IntOrInts = Union[int, Sequence[int]]
+
+# Networks use factors up to 8 and up to 48 taps. Far past that a call is a mistake that could keep a GPU for hours.
+MAX_FACTOR, MAX_TAPS = 256, 1024
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -27,6 +31,15 @@ def check_input(x: torch.Tensor, name: str = "x") -> None:
         raise ArgumentTypeError(
             f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}. Convert it with .float()."
         )
+    check_memory(x, name)
+
+
+def check_memory(x: torch.Tensor, name: str) -> None:
+    if x.layout is not torch.strided or getattr(x, "is_nested", False):
+        found = "a nested one" if getattr(x, "is_nested", False) else x.layout
+        raise ArgumentTypeError(f"{name} must be a dense tensor, got {found}. Convert it, as with .to_dense().")
+    if not is_dynamo_tracing() and is_negated(x):
+        raise ArgumentError(f"{name} must hold its values, got a negated view. Convert it with .resolve_neg().")
 
 
 def check_image(x: torch.Tensor) -> None:
@@ -70,20 +83,6 @@ def as_filter(f: torch.Tensor | None, name: str, x: torch.Tensor) -> torch.Tenso
     return None if f is None else as_parameter(f, name, x)
 
 
-def wants_kernel(x: torch.Tensor, impl: str, *filters: torch.Tensor | None) -> bool:
-    if impl != "cuda":
-        if impl != "ref":
-            raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
-        return False
-    if not _native.serves(x):
-        return False
-    for f in filters:
-        if f is not None and f.requires_grad and torch.is_grad_enabled():
-            _native.report_fallback("a filter requires a gradient. If it is not being trained, pass it detached.")
-            return False
-    return True
-
-
 def sum_channels(y: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
     """A bias's gradient, in the bias's dtype."""
     others = [axis for axis in range(y.dim()) if axis != dim % y.dim()]
@@ -108,8 +107,8 @@ def _integers(value: Any, name: str, lengths: tuple[int, ...], forms: str) -> tu
 def parse_factors(value: IntOrInts, name: str) -> tuple[int, int]:
     """Return (x, y)."""
     x, y = (value, value) if type(value) is int else _integers(value, name, (2,), "an integer or the integers [x, y]")
-    if x < 1 or y < 1:
-        raise ArgumentError(f"{name} must be at least 1, got {value!r}.")
+    if not (1 <= x <= MAX_FACTOR and 1 <= y <= MAX_FACTOR):
+        raise ArgumentError(f"{name} must be at least 1 and at most {MAX_FACTOR}, got {value!r}.")
     return x, y
 
 
@@ -138,5 +137,9 @@ def filter_size(f: torch.Tensor | None) -> tuple[int, int]:
         found = type(f).__name__ if shape is None else f"the shape {list(shape)}"
         raise ArgumentError(
             f"a filter must be a non-empty tensor of one or two axes, got {found}. Make it with setup_filter()."
+        )
+    if shape[-1] > MAX_TAPS or shape[0] > MAX_TAPS:
+        raise ArgumentError(
+            f"a filter may have {MAX_TAPS} taps on each axis, got {list(shape)}. Use torch.fft for more."
         )
     return shape[-1], shape[0]

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+import struct
+from typing import Any, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
+from fusedops._compat import bare_apply, is_dynamo_tracing
+from fusedops.ops import dispatch, replay
 from fusedops.ops.activations import ACTIVATIONS, BY_NUMBER
-from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, sum_channels, wants_kernel, widen
+from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, sum_channels, widen
 
 LINEAR, RELU, LRELU, SWISH = (ACTIVATIONS[name].number for name in ("linear", "relu", "lrelu", "swish"))
 
@@ -77,30 +80,40 @@ def _laid_out_as(y: Tensor, strides: tuple[int, ...], tensor: Tensor) -> Tensor:
     return torch.empty_like(y).copy_(tensor)
 
 
-def launch(
+Results = Tuple[Tensor, Optional[Tensor]]
+
+
+def _allocate(
     x: Tensor,
     ref: Tensor | None,
     dy: Tensor | None,
     b: Tensor | None,
     dim: int,
+    sums: torch.dtype | None,
     formula: Formula,
-    sums: Tensor | None = None,
-) -> Tensor:
-    """Run the kernel on tensors of one shape and dtype. `sums`, if given, receives the result's sum per channel."""
+) -> Results:
     # empty_like keeps a dense layout and tidies any other; whatever disagrees with it is copied.
-    y = torch.empty_like(x if ref is None else ref)
+    return torch.empty_like(x if ref is None else ref), None if sums is None else x.new_empty(x.shape[dim], dtype=sums)
+
+
+def _launch(
+    x: Tensor,
+    ref: Tensor | None,
+    dy: Tensor | None,
+    b: Tensor | None,
+    dim: int,
+    sums_dtype: torch.dtype | None,
+    formula: Formula,
+) -> Results:
+    y, sums = _allocate(x, ref, dy, b, dim, sums_dtype, formula)
     count = y.numel()
     if count == 0:
-        if sums is not None:
-            sums.zero_()
-        return y
+        return y, None if sums is None else sums.zero_()
     strides = y.stride()
     per_channel = b if sums is None else sums
     channels = 1 if per_channel is None else per_channel.numel()
     shape = (_native.DTYPES[x.dtype], count, channels, count if channels == 1 else strides[dim])
-    workspace = None
-    if sums is not None:
-        workspace = x.new_empty(_native.query("bias_act_workspace_bytes", *shape), dtype=torch.uint8)
+    workspace = None if sums is None else replay.workspace(x, _native.query("bias_act_workspace_bytes", *shape))
     _native.launch(
         "bias_act",
         x,
@@ -116,32 +129,59 @@ def launch(
         *shape,
         *formula,
     )
-    return y
+    return y, sums
 
 
-def evaluate(x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
-    """Any order on any device, for callers that bring their own autograd."""
-    if _native.serves(x):
-        return launch(x, ref, dy, b, dim, formula)
-    y = (
-        reference(widen(x), b, dim, formula)
-        if formula.order == 0
-        else derivative_reference(x, ref, dy, b, dim, formula)
-    )
-    return torch.empty_like(x).copy_(y)
+def _twin(
+    x: Tensor,
+    ref: Tensor | None,
+    dy: Tensor | None,
+    b: Tensor | None,
+    dim: int,
+    sums: torch.dtype | None,
+    formula: Formula,
+) -> Results:
+    y = derivative_reference(x, ref, dy, b, dim, formula) if formula.order else _widened(x, b, dim, formula)
+    return y, None if sums is None else sum_channels(y, dim, sums)
+
+
+def _widened(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
+    return reference(widen(x), b, dim, formula).to(x.dtype)
+
+
+# Any order, on tensors of one shape and dtype. Given `sums`, it also sums the result per channel, in that dtype.
+evaluate = dispatch.kernel(
+    "bias_act_kernel",
+    "Tensor x, Tensor? ref, Tensor? dy, Tensor? b, int dim, ScalarType? sums",
+    Formula,
+    2,
+    _launch,
+    _twin,
+    _allocate,
+)
 
 
 def _is_identity(formula: Formula) -> bool:
     return formula.activation == LINEAR and formula.gain == 1 and formula.clamp < 0
 
 
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    """As the kernel stores it: through float32, to nearest, ties to even. A tensor would be traced."""
+    try:
+        (bits,) = struct.unpack("I", struct.pack("=f", value))
+        if dtype is torch.bfloat16:
+            bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        (value,) = struct.unpack("f", struct.pack("I", bits))
+        return float(struct.unpack("e", struct.pack("e", value))[0]) if dtype is torch.float16 else value
+    except OverflowError:
+        return math.inf
+
+
 @functools.lru_cache(maxsize=256)
 def _derivative_formula(formula: Formula, order: int, dtype: torch.dtype) -> Formula:
-    clamp = formula.clamp
-    if formula.ref_is_output and clamp > 0 and dtype is not torch.float64:
-        # A clipped output holds the clamp as rounded to its dtype, which may be below the clamp itself.
-        clamp = torch.tensor(clamp, dtype=torch.float32, device="cpu").to(dtype).item()
-    return formula._replace(order=order, clamp=clamp)
+    # A clipped output holds the clamp as rounded to its dtype, which may be below the clamp itself.
+    exact = not formula.ref_is_output or formula.clamp <= 0 or dtype is torch.float64
+    return formula._replace(order=order, clamp=formula.clamp if exact else _rounded(formula.clamp, dtype))
 
 
 class _Site(NamedTuple):
@@ -152,17 +192,14 @@ class _Site(NamedTuple):
     sums_dtype: torch.dtype | None  # None if the bias needs no gradient
 
 
-def _derivative(
-    order: int, x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, site: _Site
-) -> tuple[Tensor, Tensor | None]:
-    sums = None if site.sums_dtype is None else x.new_empty(x.shape[site.dim], dtype=site.sums_dtype)
-    return launch(x, ref, dy, b, site.dim, _derivative_formula(site.formula, order, x.dtype), sums), sums
+def _derivative(order: int, x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, site: _Site) -> Results:
+    return evaluate(x, ref, dy, b, site.dim, site.sums_dtype, _derivative_formula(site.formula, order, x.dtype))
 
 
 class _BiasAct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
-        y = launch(x, None, None, b, dim, formula)
+        y = evaluate(x, None, None, b, dim, None, formula)[0]
         ctx.call = (formula, dim, b.dtype if b is not None and b.requires_grad else None)
         if not formula.ref_is_output:
             ctx.save_for_backward(x, b)
@@ -216,7 +253,19 @@ class _Gradient(torch.autograd.Function):
         return d_dy, d_x, d_b, None
 
 
-@functools.lru_cache(maxsize=256)
+_apply = bare_apply(_BiasAct)
+
+
+def _on_kernels(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
+        y: Tensor = _apply(x, b, dim, formula)
+        return y
+    return evaluate(x, None, None, b, dim, None, formula)[0]
+
+
+_dispatch = dispatch.differentiable("bias_act", "Tensor x, Tensor? b, int dim", Formula, _on_kernels, _widened)
+
+
 def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float | None) -> Formula:
     """Check the scalar arguments of `bias_act` and fill in their defaults."""
     if act not in ACTIVATIONS:
@@ -227,7 +276,10 @@ def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float
     # Keeping the output instead of the input saves memory, since the next layer keeps it too. It is exact only where
     # the slope is constant on each side of zero and the output's sign tells the side.
     from_output = activation.second is None and (activation.number != LRELU or alpha >= 0)
-    return Formula(activation.number, 0, from_output, math.copysign(1, gain), alpha, gain, as_clamp(clamp), True)
+    return Formula(activation.number, 0, from_output, -1.0 if gain < 0 else 1.0, alpha, gain, as_clamp(clamp), True)
+
+
+_cached_formula = functools.lru_cache(maxsize=256)(make_formula)
 
 
 def bias_act(
@@ -247,18 +299,10 @@ def bias_act(
     The result has the dtype of x.
     """
     check_input(x)
-    formula = make_formula(act, alpha, gain, clamp)
-    kernel = wants_kernel(x, impl)
+    formula = (make_formula if is_dynamo_tracing() else _cached_formula)(act, alpha, gain, clamp)
     if b is not None:
-        b = as_bias(b, x, dim)
-    elif _is_identity(formula):
-        return x
-    if not kernel:
-        return reference(widen(x), b, dim, formula).to(x.dtype)
-    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
-        y: Tensor = _BiasAct.apply(x, b, dim, formula)
-        return y
-    return launch(x, None, None, b, dim, formula)
+        return _dispatch(impl, x, as_bias(b, x, dim), dim, formula)
+    return x if _is_identity(formula) and impl in ("cuda", "ref") else _dispatch(impl, x, None, 0, formula)
 
 
 def fused_leaky_relu(

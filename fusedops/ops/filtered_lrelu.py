@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
+from fusedops._compat import bare_apply
+from fusedops.ops import dispatch, upfirdn2d
 from fusedops.ops import signs as sign_states
-from fusedops.ops import upfirdn2d
 from fusedops.ops.arguments import (
     ArgumentError,
     IntOrInts,
@@ -22,20 +23,22 @@ from fusedops.ops.arguments import (
     parse_factor,
     parse_padding,
     sum_channels,
-    wants_kernel,
     widen,
 )
+from fusedops.ops.dispatch import Extent
+
+Results = Tuple[Tensor, Optional[Tensor]]
 
 
 class Settings(NamedTuple):
     up: int
     down: int
-    left: int
-    right: int
-    top: int
-    bottom: int
-    sign_x: int  # Where the upsampled image's corner lies in the saved states. Zero in a forward pass.
-    sign_y: int
+    left: Extent
+    right: Extent
+    top: Extent
+    bottom: Extent
+    sign_x: Extent  # Where the upsampled image's corner lies in the saved states. Zero in a forward pass.
+    sign_y: Extent
     gain: float
     slope: float
     clamp: float  # Infinite for none.
@@ -43,7 +46,9 @@ class Settings(NamedTuple):
     keep_nan: bool
 
     def upsampling(self) -> upfirdn2d.Resampling:
-        return upfirdn2d.Resampling(self.up, self.up, 1, 1, *self[2:6], self.flip, self.up**2)
+        return upfirdn2d.Resampling(
+            self.up, self.up, 1, 1, self.left, self.right, self.top, self.bottom, self.flip, float(self.up**2)
+        )
 
     def downsampling(self) -> upfirdn2d.Resampling:
         return upfirdn2d.Resampling(1, 1, self.down, self.down, 0, 0, 0, 0, self.flip, 1.0)
@@ -109,50 +114,75 @@ def _launch_into(
         s.clamp,
         s.keep_nan,
         _native.has_tensor_cores(x),
+        _native.processors(x),
     )
+
+
+def _activation_twin(scaled: Tensor, signs: Tensor | None, write: bool, s: Settings) -> Results:
+    if signs is not None:
+        return sign_states.replay(scaled, signs, s.sign_x, s.sign_y, s.slope), None
+    return _leak_and_clip(scaled, s), sign_states.record(scaled, s.slope, s.clamp) if write else None
 
 
 def activate_in_place(t: Tensor, signs: Tensor | None, write: bool, s: Settings) -> Tensor | None:
     """Apply gain, slope and clamp to an upsampled image, or the slopes in `signs`. Returns the states if `write`."""
-    if write:
-        signs = sign_states.allocate(t, *t.shape[2:])
-    if t.numel() == 0:
-        return signs
-    if _native.serves(t):
-        alone = s._replace(up=1, down=1, left=0, top=0)
-        _launch_into(t, t, None, None, None, sign_states.fields(signs, write), alone)
-        return signs
-    scaled = widen(t) * s.gain
-    if signs is not None and not write:
-        t.copy_(sign_states.replay(scaled, signs, s.sign_x, s.sign_y, s.slope))
-        return signs
-    if signs is not None:
-        sign_states.record(signs, scaled, s.slope, s.clamp)
-    t.copy_(_leak_and_clip(scaled, s))
-    return signs
+    if t.numel() == 0 or not _native.serves(t):
+        result, written = _activation_twin(widen(t) * s.gain, signs, write, s)
+        t.copy_(result)
+        return written
+    written = sign_states.allocate(t, *t.shape[2:]) if write else None
+    alone = s._replace(up=1, down=1, left=0, top=0)
+    _launch_into(t, t, None, None, None, sign_states.fields(signs, written), alone)
+    return written
 
 
-def evaluate(
+def _allocate(
     x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
-) -> tuple[Tensor, Tensor | None]:
-    """The op on any device, without autograd. Reads `signs` if given, or returns new ones if `write`."""
-    _, (height, width) = _sizes(x, fu, fd, s)
+) -> Results:
+    upsampled, output = _sizes(x, fu, fd, s)
+    return upfirdn2d.empty_image(x, *output), sign_states.allocate(x, *upsampled) if write else None
+
+
+def _launch(
+    x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
+) -> Results:
     pointwise = s.up == s.down == 1 and filter_size(fu) == filter_size(fd) == (1, 1)
-    if x.numel() == 0 or not (pointwise or _is_fused(x, fu, fd, s)) or not _native.serves(x):
-        # The general path: three steps, with the upsampled image in memory and in the dtype of the arithmetic.
-        t = widen(x) if b is None else widen(x) + b[:, None, None]
-        fu, fd = (f if f is None else widen(f) for f in (fu, fd))
-        t = upfirdn2d.evaluate(t, fu, s.upsampling())
-        signs = activate_in_place(t, signs, write, s)
-        return upfirdn2d.evaluate(t, fd, s.downsampling()).to(x.dtype), signs
-    if write:
-        filter_width, filter_height = filter_size(fd)
-        signs = sign_states.allocate(x, (height - 1) * s.down + filter_height, (width - 1) * s.down + filter_width)
+    if x.numel() == 0 or not (pointwise or _is_fused(x, fu, fd, s)):
+        return _launch_in_steps(x, fu, fd, b, signs, write, s)
+    y, written = _allocate(x, fu, fd, b, signs, write, s)
     if not pointwise:
         fu, fd = (f if f is None or f.dtype is torch.float32 else f.float() for f in (fu, fd))
-    y = upfirdn2d.empty_image(x, height, width)
-    _launch_into(y, x, fu, fd, b, sign_states.fields(signs, write), s)
-    return y, signs
+    _launch_into(y, x, fu, fd, b, sign_states.fields(signs, written), s)
+    return y, written
+
+
+def _launch_in_steps(
+    x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
+) -> Results:
+    """The general path, with the upsampled image in memory and in the dtype of the arithmetic."""
+    y = upfirdn2d.empty_image(x, *_sizes(x, fu, fd, s)[1])
+    t = widen(x) if b is None else widen(x) + b[:, None, None]
+    fu, fd = (f if f is None else widen(f) for f in (fu, fd))
+    t = upfirdn2d.evaluate(t, fu, s.upsampling())
+    written = activate_in_place(t, signs, write, s)
+    if fd is not None or s.down > 1:
+        t = upfirdn2d.evaluate(t, fd, s.downsampling())
+    return t if (t.dtype, t.stride()) == (y.dtype, y.stride()) else y.copy_(t), written
+
+
+def _twin(
+    x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
+) -> Results:
+    _sizes(x, fu, fd, s)
+    t, written = _activation_twin(_upsampled_reference(widen(x), fu, b, s), signs, write, s)
+    return upfirdn2d.reference(t, fd, s.downsampling()).to(x.dtype), written
+
+
+_OPERANDS = "Tensor x, Tensor? fu, Tensor? fd, Tensor? b"
+# Reads `signs` if given, or returns new ones if `write`.
+evaluate = dispatch.kernel(
+    "filtered_lrelu_kernel", f"{_OPERANDS}, Tensor? signs, bool write", Settings, 2, _launch, _twin, _allocate
+)
 
 
 def _transpose(s: Settings, fu: Tensor | None, fd: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Settings:
@@ -178,8 +208,8 @@ class _FilteredLrelu(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, b: Tensor | None, fu: Tensor | None, fd: Tensor | None, signs: Tensor | None, s: Settings
     ) -> Tensor:
-        y, signs = evaluate(x, fu, fd, b, signs, signs is None, s)
-        ctx.save_for_backward(fu, fd, signs)
+        y, written = evaluate(x, fu, fd, b, signs, signs is None, s)
+        ctx.save_for_backward(fu, fd, written if signs is None else signs)
         ctx.call = (s, x.shape, b.dtype if b is not None and b.requires_grad else None)
         return y
 
@@ -187,11 +217,31 @@ class _FilteredLrelu(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         fu, fd, signs = ctx.saved_tensors
         s, x_shape, bias_dtype = ctx.call
+        back = _transpose(s, fu, fd, x_shape, dy.shape)
         if 0 in x_shape:
             dx = dy.new_zeros(x_shape) + dy.sum()
+        elif torch.is_grad_enabled():
+            dx = _FilteredLrelu.apply(dy, None, fd, fu, signs, back)
         else:
-            dx = _FilteredLrelu.apply(dy, None, fd, fu, signs, _transpose(s, fu, fd, x_shape, dy.shape))
+            dx = evaluate(dy, fd, fu, None, signs, False, back)[0]
         return dx, None if bias_dtype is None else sum_channels(dx, 1, bias_dtype), None, None, None, None
+
+
+_apply = bare_apply(_FilteredLrelu)
+
+
+def _on_kernels(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
+        y: Tensor = _apply(x, b, fu, fd, None, s)
+        return y
+    return evaluate(x, fu, fd, b, None, False, s)[0]
+
+
+def _widened(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    return _twin(x, fu, fd, b, None, False, s)[0]
+
+
+_dispatch = dispatch.differentiable("filtered_lrelu", _OPERANDS, Settings, _on_kernels, _widened, slice(1, 3))
 
 
 def make_settings(
@@ -227,11 +277,4 @@ def filtered_lrelu(
     check_image(x)
     s = make_settings(up, down, padding, gain, slope, clamp, flip_filter)
     fu, fd = as_filter(fu, "fu", x), as_filter(fd, "fd", x)
-    b = None if b is None else as_bias(b, x, 1)
-    if not wants_kernel(x, impl, fu, fd):
-        _sizes(x, fu, fd, s)
-        return reference(widen(x), fu, fd, b, s).to(x.dtype)
-    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
-        y: Tensor = _FilteredLrelu.apply(x, b, fu, fd, None, s)
-        return y
-    return evaluate(x, fu, fd, b, None, False, s)[0]
+    return _dispatch(impl, x, fu, fd, None if b is None else as_bias(b, x, 1), s)

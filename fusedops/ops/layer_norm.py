@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
+from fusedops._compat import bare_apply
+from fusedops.ops import dispatch, replay
 from fusedops.ops.arguments import ArgumentError, check_input
+from fusedops.ops.dispatch import Extent
+
+Forward = Tuple[Tensor, Optional[Tensor], Tensor]  # y, and each row's mean (None for RMS) and invvar
+Gradients = Tuple[Tensor, Optional[Tensor], Optional[Tensor]]  # dx, dw and db
 
 
 class Settings(NamedTuple):
-    width: int
+    width: Extent
     eps: float
     rms: bool
     from_output: bool = False  # The backward pass is given y instead of x.
 
 
-def check(x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None) -> int:
+def check(x: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None) -> int:
     """Return the number of elements in a row."""
     check_input(x, "input")
-    sizes = torch.Size([shape] if isinstance(shape, int) else shape)
+    sizes = tuple(shape) if isinstance(shape, (list, tuple)) else (shape,)
     if not sizes or x.shape[-len(sizes) :] != sizes:
         raise ArgumentError(f"normalized_shape {list(sizes)} must be the last axes of the input, got {list(x.shape)}.")
     for name, parameter in (("weight", weight), ("bias", bias)):
@@ -31,29 +37,30 @@ def check(x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Te
                 raise ArgumentError(
                     f"{name} must be {list(sizes)} on {x.device}, got {list(parameter.shape)} on {parameter.device}."
                 )
-    return sizes.numel()
+    width = 1
+    for size in sizes:
+        width *= size
+    return width
 
 
 def _rows(x: Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).reshape(x.numel() // max(s.width, 1), s.width)
+    return x.to(dtype).reshape(-1 if s.width else 0, s.width)
 
 
 def statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
-def reference(
-    x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Return y, in `dtype`, and each row's mean (None for RMS) and invvar."""
+def reference(x: Tensor, w: Tensor | None, b: Tensor | None, dtype: torch.dtype, s: Settings) -> Forward:
+    """`dtype` is that of y."""
     y = _rows(x, s, statistics_dtype(x))
     mean = None if s.rms else y.mean(1)
     y = y if mean is None else y - mean[:, None]
-    invvar = (y.square().mean(1) + s.eps).rsqrt()
+    invvar = ((y * y).mean(1) + s.eps).rsqrt()
     y = y * invvar[:, None]
     y = y if w is None else y * w.reshape(-1)
     y = y if b is None else y + b.reshape(-1)
-    return y.reshape(x.shape).to(dtype), mean, invvar
+    return y.reshape_as(x).to(dtype), mean, invvar
 
 
 def _normalised(
@@ -71,7 +78,7 @@ def _normalised(
 
 def backward_reference(
     dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Gradients:
     g, h = _rows(dy, s, invvar.dtype), _normalised(z, mean, invvar, w, b, s)
     a = g if w is None else g * w.reshape(-1)
     dx = invvar[:, None] * (a - (0 if s.rms else a.mean(1, keepdim=True)) - h * (a * h).mean(1, keepdim=True))
@@ -85,37 +92,51 @@ def _arrays(*tensors: Tensor | None) -> list[object]:
     return [field for t in tensors for field in ((None, 0) if t is None else (t.contiguous(), _native.DTYPES[t.dtype]))]
 
 
-def forward(
-    x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """As `reference`, on any device and without autograd."""
-    if not x.numel() or not _native.serves(x):
-        with torch.no_grad():
-            return reference(x, w, b, s, dtype)
-    rows = x.numel() // s.width
-    y, invvar = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=statistics_dtype(x))
-    mean = None if s.rms else torch.empty_like(invvar)
-    _native.launch("layer_norm", x, *_arrays(y, x, w, b), mean, invvar, rows, s.width, x.dtype is torch.float64, s.eps)
+def _allocate(x: Tensor, w: Tensor | None, b: Tensor | None, dtype: torch.dtype, s: Settings) -> Forward:
+    invvar = x.new_empty(x.numel() // s.width if s.width else 0, dtype=statistics_dtype(x))
+    return x.new_empty(x.shape, dtype=dtype), None if s.rms else torch.empty_like(invvar), invvar
+
+
+def _launch(x: Tensor, w: Tensor | None, b: Tensor | None, dtype: torch.dtype, s: Settings) -> Forward:
+    y, mean, invvar = _allocate(x, w, b, dtype, s)
+    if x.numel():
+        shape = (len(invvar), s.width, x.dtype is torch.float64)
+        _native.launch("layer_norm", x, *_arrays(y, x, w, b), mean, invvar, *shape, s.eps)
     return y, mean, invvar
 
 
-def backward(
+def _allocate_gradients(
     dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """As `backward_reference`, on any device and without autograd."""
-    if not z.numel() or not _native.serves(z):
-        with torch.no_grad():
-            return backward_reference(dy, z, mean, invvar, w, b, s)
-    dx = z.new_empty(z.shape)
-    dw, db = (None if parameter is None else parameter.new_empty(parameter.shape) for parameter in (w, b))
+) -> Gradients:
+    return (
+        z.new_empty(z.shape),
+        None if w is None else w.new_empty(w.shape),
+        None if b is None else b.new_empty(b.shape),
+    )
+
+
+def _launch_backward(
+    dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
+) -> Gradients:
+    dx, dw, db = _allocate_gradients(dy, z, mean, invvar, w, b, s)
+    if not z.numel():
+        return dx, None if dw is None else dw.zero_(), None if db is None else db.zero_()
     shape = (z.numel() // s.width, s.width, invvar.dtype is torch.float64)
     workspace = None
     if w is not None or b is not None:
-        workspace = z.new_empty(_native.query("layer_norm_workspace_bytes", *shape), dtype=torch.uint8)
+        workspace = replay.workspace(z, _native.query("layer_norm_workspace_bytes", *shape))
     statistics = (None if s.from_output or mean is None else mean.contiguous(), invvar.contiguous())
     arrays = _arrays(dx, dw, db, dy, z, w, b)
     _native.launch("layer_norm_backward", z, *arrays, *statistics, workspace, *shape, s.eps, s.rms, s.from_output)
     return dx, dw, db
+
+
+_OPERANDS = "Tensor x, Tensor? w, Tensor? b"
+_BACKWARD_OPERANDS = "Tensor dy, Tensor z, Tensor? mean, Tensor invvar, Tensor? w, Tensor? b"
+forward = dispatch.kernel("norm_kernel", f"{_OPERANDS}, ScalarType dtype", Settings, 3, _launch, reference, _allocate)
+backward = dispatch.kernel(
+    "norm_backward_kernel", _BACKWARD_OPERANDS, Settings, 3, _launch_backward, backward_reference, _allocate_gradients
+)
 
 
 class _Normalise(torch.autograd.Function):
@@ -123,15 +144,15 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> tuple[Tensor, Tensor]:
-        y, mean, invvar = forward(x, w, b, s, x.dtype)
-        ctx.save_for_backward(y if s.from_output else x, w, b, invvar)
-        ctx.call = (s, mean)
+        y, mean, invvar = forward(x, w, b, x.dtype, s)
+        ctx.save_for_backward(y if s.from_output else x, w, b, mean, invvar)
+        ctx.settings = s
         ctx.set_materialize_grads(False)
         return y, invvar
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, d_invvar: Tensor | None) -> tuple[Tensor | None, ...]:
-        (z, w, b, invvar), (s, mean) = ctx.saved_tensors, ctx.call
+        (z, w, b, mean, invvar), s = ctx.saved_tensors, ctx.settings
         dy = torch.zeros_like(z) if dy is None else dy
         if d_invvar is None and not torch.is_grad_enabled():
             return (*backward(dy, z, mean, invvar, w, b, s), None)
@@ -144,13 +165,19 @@ class _Normalise(torch.autograd.Function):
         return dx, dw, db, None
 
 
-def _normalise(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
-    if not x.numel() or not _native.serves(x):
-        return reference(x, w, b, s, x.dtype)[0]
+_apply = bare_apply(_Normalise)
+
+
+def _on_kernels(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, w, b)):
-        y: Tensor = _Normalise.apply(x, w, b, s)[0]
+        y: Tensor = _apply(x, w, b, s)[0]
         return y
-    return forward(x, w, b, s, x.dtype)[0]
+    return forward(x, w, b, x.dtype, s)[0]
+
+
+_dispatch = dispatch.differentiable(
+    "norm", _OPERANDS, Settings, _on_kernels, lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0]
+)
 
 
 def layer_norm(
@@ -167,7 +194,7 @@ def layer_norm(
     inexact where the weight is near zero.
     """
     width = check(input, normalized_shape, weight, bias)
-    return _normalise(input, weight, bias, Settings(width, float(eps), False, bool(memory_efficient)))
+    return _dispatch("cuda", input, weight, bias, Settings(width, float(eps), False, bool(memory_efficient)))
 
 
 def rms_norm(
@@ -179,4 +206,4 @@ def rms_norm(
 ) -> Tensor:
     """As `layer_norm`, without subtracting the mean or adding a bias."""
     width = check(input, normalized_shape, weight, None)
-    return _normalise(input, weight, None, Settings(width, float(eps), True, bool(memory_efficient)))
+    return _dispatch("cuda", input, weight, None, Settings(width, float(eps), True, bool(memory_efficient)))

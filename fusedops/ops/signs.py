@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.ops.arguments import ArgumentError
+from fusedops.ops.arguments import ArgumentError, check_memory
 
 _BLOCK = 16
 _BLOCK_BYTES = 64
@@ -15,8 +15,12 @@ _CLIPPED, _NEGATIVE = 1, 2
 _NONE, _WRITE, _READ = range(3)  # SignMode in csrc/filtered_lrelu/filtered_lrelu.h
 
 
+def _shape(x: Tensor, height: int, width: int) -> tuple[int, ...]:
+    return (*x.shape[:2], (height + _BLOCK - 1) // _BLOCK, (width + _BLOCK - 1) // _BLOCK, _BLOCK_BYTES)
+
+
 def allocate(x: Tensor, height: int, width: int) -> Tensor:
-    return x.new_empty((*x.shape[:2], -(-height // _BLOCK), -(-width // _BLOCK), _BLOCK_BYTES), dtype=torch.uint8)
+    return x.new_empty(_shape(x, height, width), dtype=torch.uint8)
 
 
 def check(signs: Tensor, x: Tensor) -> Tensor:
@@ -27,35 +31,41 @@ def check(signs: Tensor, x: Tensor) -> Tensor:
             f"the signs must be those that a forward call returned for {list(x.shape[:2])} planes on {x.device}, "
             f"got {signs.dtype} {list(signs.shape)} on {signs.device}."
         )
-    return signs.contiguous() if signs.storage_offset() % 2 == 0 else signs.contiguous().clone()
+    check_memory(signs, "the signs")
+    return signs
 
 
-def fields(signs: Tensor | None, write: bool) -> tuple[object, ...]:
+def fields(read: Tensor | None, written: Tensor | None) -> tuple[object, ...]:
     """Signs of csrc/filtered_lrelu/filtered_lrelu.h, up to the offsets."""
-    return (None, _NONE, 0, 0) if signs is None else (signs, _WRITE if write else _READ, *signs.shape[2:4])
+    signs, mode = (read, _READ) if written is None else (written, _WRITE)
+    if signs is None:
+        return None, _NONE, 0, 0
+    signs = signs.contiguous()
+    return (signs.clone() if signs.data_ptr() % 2 else signs, mode, *signs.shape[2:4])
 
 
 def _shifts(like: Tensor) -> Tensor:
     return torch.arange(0, 8, 2, dtype=torch.uint8, device=like.device)
 
 
-def record(signs: Tensor, scaled: Tensor, slope: float, clamp: float) -> None:
-    """Fill `signs` with the states of an upsampled image that has its gain."""
+def record(scaled: Tensor, slope: float, clamp: float) -> Tensor:
+    """The states of an upsampled image that has its gain."""
     negative = scaled < 0
     clipped = torch.where(negative, scaled * slope, scaled).abs() > clamp
     states = (negative.to(torch.uint8) * _NEGATIVE).masked_fill(clipped, _CLIPPED)
-    _, _, rows, columns, _ = signs.shape
+    shape = _shape(scaled, *scaled.shape[2:])
+    batch, channels, rows, columns, _ = shape
     states = functional.pad(states, [0, columns * _BLOCK - scaled.shape[3], 0, rows * _BLOCK - scaled.shape[2]])
     # Rows split into (block, r, parity) and columns into (block, half, q, parity).
-    states = states.reshape(-1, 8, 2, columns, 2, 4, 2).permute(0, 3, 1, 5, 6, 4, 2).reshape(*signs.shape, 4)
-    signs.copy_((states << _shifts(signs)).sum(-1))
+    states = states.reshape(batch * channels * rows, 8, 2, columns, 2, 4, 2).permute(0, 3, 1, 5, 6, 4, 2)
+    return (states.reshape(*shape, 4) << _shifts(scaled)).sum(-1).to(torch.uint8)
 
 
 def replay(scaled: Tensor, signs: Tensor, offset_x: int, offset_y: int, slope: float) -> Tensor:
     """Multiply each element by the slope that its state stands for."""
     batch, channels, rows, columns, _ = signs.shape
-    states = (signs[..., None] >> _shifts(signs)).reshape(-1, columns, 8, 4, 2, 2, 2).permute(0, 2, 6, 1, 5, 3, 4)
-    states = states.reshape(batch, channels, rows * _BLOCK, columns * _BLOCK)
+    states = (signs[..., None] >> _shifts(signs)).reshape(batch * channels * rows, columns, 8, 4, 2, 2, 2)
+    states = states.permute(0, 2, 6, 1, 5, 3, 4).reshape(batch, channels, rows * _BLOCK, columns * _BLOCK)
     states = functional.pad(states, [max(-offset_x, 0), scaled.shape[3], max(-offset_y, 0), scaled.shape[2]])
     top, left = min(max(offset_y, 0), rows * _BLOCK), min(max(offset_x, 0), columns * _BLOCK)
     states = states[:, :, top : top + scaled.shape[2], left : left + scaled.shape[3]]

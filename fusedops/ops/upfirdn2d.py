@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops import _native
+from fusedops._compat import bare_apply
+from fusedops.ops import dispatch
 from fusedops.ops.arguments import (
+    MAX_FACTOR,
     ArgumentError,
     IntOrInts,
     as_filter,
@@ -17,9 +20,9 @@ from fusedops.ops.arguments import (
     filter_size,
     parse_factors,
     parse_padding,
-    wants_kernel,
     widen,
 )
+from fusedops.ops.dispatch import Extent
 
 # Kernels count the pixels of one axis in 32 bits, and add up to three such numbers.
 MAX_EXTENT = 2**29
@@ -30,32 +33,37 @@ class Resampling(NamedTuple):
     up_y: int
     down_x: int
     down_y: int
-    left: int
-    right: int
-    top: int
-    bottom: int
+    left: Extent
+    right: Extent
+    top: Extent
+    bottom: Extent
     flip: bool
     gain: float
+
+
+def check_extents(shape: Sequence[int], extents: Sequence[int]) -> None:
+    for extent in extents:
+        # A symbolic size is left to the call itself: a bound on it would narrow what an export accepts.
+        if type(extent) is int and extent >= MAX_EXTENT:
+            raise ArgumentError(f"upsampled sizes and padding must stay below 2**29, got {extent} for x {list(shape)}.")
 
 
 def output_size(shape: Sequence[int], f: Tensor | None, r: Resampling) -> tuple[int, int]:
     """Return (height, width), or refuse a call that has no output or that overflows the kernels' indices."""
     up_x, up_y, down_x, down_y, left, right, top, bottom, _, _ = r
-    if min(up_x, up_y, down_x, down_y) < 1:
-        raise ArgumentError(f"factors must be at least 1, got up ({up_x}, {up_y}) and down ({down_x}, {down_y}).")
+    if min(up_x, up_y, down_x, down_y) < 1 or max(up_x, up_y, down_x, down_y) > MAX_FACTOR:
+        raise ArgumentError(
+            f"factors must be 1 to {MAX_FACTOR}, got up ({up_x}, {up_y}) and down ({down_x}, {down_y})."
+        )
     filter_width, filter_height = filter_size(f)
-    _, _, height, width = shape
+    batch, channels, height, width = shape
     spare_x, spare_y = width * up_x + left + right - filter_width, height * up_y + top + bottom - filter_height
     if spare_x < 0 or spare_y < 0:
         raise ArgumentError(
             f"the upsampled and padded image is {spare_y + filter_height} x {spare_x + filter_width}, smaller than the "
             f"{filter_height} x {filter_width} filter. Add padding, or use a smaller filter."
         )
-    extent = max(width * up_x, height * up_y, down_x, down_y, abs(left), abs(top), spare_x, spare_y)
-    if max(extent, filter_width, filter_height) >= MAX_EXTENT:
-        raise ArgumentError(
-            f"sizes, factors and padding must stay below 2**29 pixels on each axis, got x {list(shape)} with {r}."
-        )
+    check_extents(shape, (batch, channels, width * up_x, height * up_y, left, -left, top, -top, spare_x, spare_y))
     return spare_y // down_y + 1, spare_x // down_x + 1
 
 
@@ -69,12 +77,16 @@ def reference(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
         x = x.reshape(batch, channels, height * r.up_y, width * r.up_x)
     # Pad, then crop: one side's crop may reach into the other side's padding.
     x = functional.pad(x, [max(side, 0) for side in (r.left, r.right, r.top, r.bottom)])
-    x = x[:, :, max(-r.top, 0) : x.shape[2] + min(r.bottom, 0), max(-r.left, 0) : x.shape[3] + min(r.right, 0)]
+    if min(r.left, r.right, r.top, r.bottom) < 0:
+        x = x[:, :, max(-r.top, 0) : x.shape[2] + min(r.bottom, 0), max(-r.left, 0) : x.shape[3] + min(r.right, 0)]
     if f is None:
         return x[:, :, :: r.down_y, :: r.down_x] * r.gain
 
     def correlate(image: Tensor, taps: Tensor, stride: tuple[int, int]) -> Tensor:
-        return functional.conv2d(image, taps.to(image.dtype).repeat(channels, 1, 1, 1), stride=stride, groups=channels)
+        # Under a trace sizes are tensors, and ONNX wants a convolution's weights to have a fixed shape.
+        groups, size = int(channels), [int(side) for side in taps.shape]
+        weights = taps.to(image.dtype).repeat(groups, 1, 1, 1).reshape(groups, 1, *size)
+        return functional.conv2d(image, weights, stride=stride, groups=groups)
 
     f = f.to(torch.promote_types(f.dtype, x.dtype))
     taps = f if r.flip else f.flip(list(range(f.dim())))
@@ -83,11 +95,14 @@ def reference(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return correlate(correlate(x, taps[None, :], (1, r.down_x)), taps[:, None] * r.gain, (r.down_y, 1))
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(3)
+
+
 def empty_image(x: Tensor, height: int, width: int) -> Tensor:
     """Allocate a result: channels-last if x is, otherwise contiguous."""
     batch, channels, _, _ = x.shape
-    _, channel_stride, _, column_stride = x.stride()
-    if channel_stride == 1 and 1 < channels <= column_stride:
+    if _is_channels_last(x):
         return torch.empty(
             (batch, channels, height, width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
         )
@@ -108,8 +123,17 @@ def filter_fields(f: Tensor | None) -> tuple[object, ...]:
     return (f, f.dtype is torch.float32, False, *f.shape, *f.stride())
 
 
-def launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    y = empty_image(x, *output_size(x.shape, f, r))
+def _allocate(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
+    return empty_image(x, *output_size(x.shape, f, r))
+
+
+def _launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
+    if f is not None and f.dim() == 1 and f.numel() > 4 and x.numel() and _is_channels_last(x):
+        # No kernel makes both passes in this layout, and two launches beat the outer product.
+        output_size(x.shape, f, r)
+        x = _launch(x, f[None, :], r._replace(up_y=1, down_y=1, top=0, bottom=0, gain=1.0))
+        return _launch(x, f[:, None], r._replace(up_x=1, down_x=1, left=0, right=0))
+    y = _allocate(x, f, r)
     if x.numel() == 0:
         return y.zero_()
     _native.launch(
@@ -124,18 +148,17 @@ def launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
         r.top,
         r.flip,
         r.gain,
+        _native.processors(x),
     )
     return y
 
 
-def evaluate(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    """The op on any device, for callers that bring their own autograd."""
-    return launch(x, f, r) if _native.serves(x) else _fallback(x, f, r)
-
-
-def _fallback(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
+def _widened(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     output_size(x.shape, f, r)
     return reference(widen(x), f, r).to(x.dtype)
+
+
+evaluate = dispatch.kernel("upfirdn2d_kernel", "Tensor x, Tensor? f", Resampling, 1, _launch, _widened, _allocate)
 
 
 def _transpose(r: Resampling, f: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Resampling:
@@ -160,19 +183,26 @@ class _Upfirdn2d(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
         ctx.save_for_backward(f)
         ctx.resampling, ctx.x_shape = r, x.shape
-        return launch(x, f, r)
+        return evaluate(x, f, r)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (f,) = ctx.saved_tensors
         if 0 in ctx.x_shape:
             return dy.new_zeros(ctx.x_shape) + dy.sum(), None, None
-        return _differentiable(dy, f, _transpose(ctx.resampling, f, ctx.x_shape, dy.shape)), None, None
+        r = _transpose(ctx.resampling, f, ctx.x_shape, dy.shape)
+        return _Upfirdn2d.apply(dy, f, r) if torch.is_grad_enabled() else evaluate(dy, f, r), None, None
 
 
-def _differentiable(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    y: Tensor = _Upfirdn2d.apply(x, f, r) if x.requires_grad and torch.is_grad_enabled() else launch(x, f, r)
+_apply = bare_apply(_Upfirdn2d)
+
+
+def _on_kernels(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
+    y: Tensor = _apply(x, f, r) if x.requires_grad and torch.is_grad_enabled() else evaluate(x, f, r)
     return y
+
+
+_dispatch = dispatch.differentiable("upfirdn2d", "Tensor x, Tensor? f", Resampling, _on_kernels, _widened, slice(1, 2))
 
 
 def upfirdn2d(
@@ -195,5 +225,4 @@ def upfirdn2d(
     r = Resampling(
         *parse_factors(up, "up"), *parse_factors(down, "down"), *parse_padding(padding), bool(flip_filter), float(gain)
     )
-    f = as_filter(f, "the filter", x)
-    return _differentiable(x, f, r) if wants_kernel(x, impl, f) else _fallback(x, f, r)
+    return _dispatch(impl, x, as_filter(f, "the filter", x), r)

@@ -1,8 +1,10 @@
 """Compiles the real kernel sources for the CPU against the stand-in in this folder, and routes CPU tensors to them."""
 
 import ctypes
+import functools
 import hashlib
 import importlib.util
+import itertools
 import os
 import subprocess
 import sysconfig
@@ -14,6 +16,7 @@ import torch
 from filelock import FileLock
 
 from fusedops import _native
+from fusedops.ops import replay
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -70,35 +73,46 @@ def _extent(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
-def _tensors_in(fields):
-    for field in fields:
-        if isinstance(field, (list, tuple)):
-            yield from _tensors_in(field)
-        elif isinstance(field, torch.Tensor):
-            yield field
-
-
 class Machine:
+    """Stands in for `fusedops._C`, and tells the guards which memory each launch may touch."""
+
     def __init__(self, library):
         spec = importlib.util.spec_from_file_location("_C", str(library))
         self.binary = importlib.util.module_from_spec(spec)
         self._allow = ctypes.CDLL(str(library)).allow_tensors
         self._lock = threading.Lock()
+        self._tabulated = []
 
-    def launch(self, name, x, *fields):
-        tensors = list(_tensors_in(fields))
+    def tabulate(self, lists):
+        self._tabulated = lists
+        return self.binary.tabulate(lists)
+
+    def __getattr__(self, name):
+        function = getattr(self.binary, name)
+        is_launcher = name not in ("describe_torch", "signature") and not name.endswith("_bytes")
+        return functools.partial(self._launch, name) if is_launcher else function
+
+    def _launch(self, name, *fields):
+        tensors = [field for field in fields if isinstance(field, torch.Tensor)]
+        if name.startswith("multi_tensor"):
+            tensors += itertools.chain(*self._tabulated)
+        elif tensors[0] is not tensors[1]:  # The output comes first. Poison shows what a kernel misses of it.
+            tensors[0].detach().fill_(float("nan"))
         bounds = [address for tensor in tensors for address in _extent(tensor)]
-        # Apart from those that work in place, a launcher's first tensor is its output. Poison shows what it misses.
-        if tensors[0] is not x and not name.startswith("multi_tensor"):
-            tensors[0].fill_(float("nan"))
         with self._lock:
             self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)
-            failure = getattr(self.binary, name)(0, 0, *fields)
-        if failure is not None:
-            raise RuntimeError(f"{name}: {failure}")
+            return getattr(self.binary, name)(*fields)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(_native, "serves", lambda x: True)
-        monkeypatch.setattr(_native, "has_tensor_cores", lambda x: True)
-        monkeypatch.setattr(_native, "launch", self.launch)
-        monkeypatch.setattr(_native, "_binary", self.binary)
+        stand_ins = {
+            "serves": lambda x: x.device.type == "cpu",
+            "has_tensor_cores": lambda x: True,
+            "processors": lambda x: 132,
+            "current_device": lambda: -1,
+            "raw_stream": lambda device: 0,
+            **{name: getattr(_native, name) for name in ("_binary", "signature", "tabulate")},  # Restored afterwards.
+        }
+        for name, value in stand_ins.items():
+            monkeypatch.setattr(_native, name, value)
+        _native.adopt(self)
+        replay.forget()

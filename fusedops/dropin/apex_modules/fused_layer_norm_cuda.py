@@ -29,7 +29,7 @@ def _forward(
     x: Tensor, shape: Shape, w: Tensor | None, b: Tensor | None, eps: float, rms: bool, like: Tensor
 ) -> list[Tensor]:
     settings = op.Settings(op.check(x, shape, w, b), eps, rms)
-    return [result for result in op.forward(x, w, b, settings, like.dtype) if result is not None]
+    return [result for result in op.forward(x, w, b, like.dtype, settings) if result is not None]
 
 
 def _backward(
@@ -46,6 +46,8 @@ def _backward(
         found = None if statistic is None else (tuple(statistic.shape), statistic.dtype, statistic.device)
         if found != wanted or op.statistics_dtype(invvar) is not invvar.dtype:
             raise ArgumentError(f"mean and invvar must be those that the forward call returned, got {found}.")
+        check_input(statistic, "mean and invvar")
+    mean = None if rms or from_output else mean
     return [result for result in op.backward(dy, z, mean, invvar, w, b, settings) if result is not None]
 
 

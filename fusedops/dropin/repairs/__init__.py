@@ -8,13 +8,13 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
+from fusedops._versions import parse_version
 from fusedops.dropin import imports
 from fusedops.dropin.repairs import checkout, libraries
 
@@ -34,7 +34,7 @@ class Repair(NamedTuple):
 def _from(library: str, *version: int) -> Callable[[], bool]:
     def needed() -> bool:
         found = importlib.import_module(library).__version__
-        return tuple(map(int, re.findall(r"\d+", found)[:2])) >= version
+        return parse_version(found) >= version
 
     return needed
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections.abc
-import re
 import sys
 from types import ModuleType
 from typing import Any, Callable
+
+from fusedops._versions import parse_version
 
 
 def _parameters(function: Any) -> tuple[str, ...]:
@@ -33,7 +34,7 @@ def replace_grid_sample(module: Any) -> None:
 
 def _parse_version(text: str) -> tuple[int, ...]:
     """Orders releases. A pre-release counts as its release, which is how these modules want it."""
-    return tuple(map(int, re.findall(r"\d+", text)[:3]))
+    return parse_version(text, 3)
 
 
 def lend_pkg_resources(module: ModuleType) -> Callable[[], object]:

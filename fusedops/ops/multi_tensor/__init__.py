@@ -1,49 +1,46 @@
 """Applies one rule to lists of tensors, in place and outside autograd.
 
 Tensors are paired element by logical element, and each keeps its own dtype. Everything is checked before anything is
-written. These checks run once per tensor per step, so they stay in C-level `map` calls where they can.
+written. The binding does that for lists that the kernels can take as they are, and Python for the rest.
 """
 
 from __future__ import annotations
 
-import operator
 from itertools import chain
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops.ops.arguments import ArgumentError, ArgumentTypeError, widen
+from fusedops._compat import has_dispatch_mode, intercepts_ops, is_dynamo_tracing
+from fusedops.ops.arguments import ArgumentError, ArgumentTypeError, check_memory, widen
 from fusedops.ops.multi_tensor import rules
 
 Lists = Sequence[Sequence[Tensor]]
 
-_CHUNK = 8192  # kChunk in csrc/multi_tensor/multi_tensor.h
-_dtype_of, _device_of = operator.attrgetter("dtype"), operator.attrgetter("device")
-_FLOAT64 = _native.DTYPES[torch.float64]
 
-
-def check(lists: Lists, counts: tuple[int, ...]) -> tuple[list[int], list[list[int]]]:
-    """Return each entry's size and each tensor's dtype number."""
+def check(lists: Lists, counts: tuple[int, ...]) -> None:
+    if len(lists) in counts and not is_dynamo_tracing() and _native.tabulate(lists):
+        return
     lengths = [len(tensors) for tensors in lists]
     if len(lists) not in counts or len(set(lengths)) != 1 or not lengths[0]:
         raise ArgumentError(
             f"expected {' or '.join(map(str, counts))} non-empty lists of one length, got the lengths {lengths}."
         )
-    try:
-        sizes = [list(map(Tensor.numel, tensors)) for tensors in lists]
-        dtypes = [list(map(_native.DTYPES.__getitem__, map(_dtype_of, tensors))) for tensors in lists]
-    except (TypeError, KeyError) as error:
-        raise ArgumentTypeError(f"the lists must hold floating-point tensors, got {error}.") from None
-    for number, others in enumerate(sizes):
-        if others != sizes[0]:
-            at = next(at for at, (a, b) in enumerate(zip(sizes[0], others)) if a != b)
-            raise ArgumentError(f"entry {at} has {sizes[0][at]} elements in list 0 but {others[at]} in list {number}.")
-    devices = set(map(_device_of, chain(*lists)))
+    for number, tensors in enumerate(lists):
+        for at, (first, tensor) in enumerate(zip(lists[0], tensors)):
+            if not isinstance(tensor, Tensor) or tensor.dtype not in _native.DTYPES:
+                found = getattr(tensor, "dtype", type(tensor).__name__)
+                raise ArgumentTypeError(f"the lists must hold floating-point tensors, got {found}.")
+            check_memory(tensor, "each tensor of the lists")
+            if tensor.numel() != first.numel():
+                raise ArgumentError(
+                    f"entry {at} has {first.numel()} elements in list 0 but {tensor.numel()} in list {number}."
+                )
+    devices = {tensor.device for tensor in chain(*lists)}
     if len(devices) > 1:
         raise ArgumentError(f"the lists must be on one device, got {sorted(map(str, devices))}. Call once for each.")
-    return sizes[0], dtypes
 
 
 def as_vector(value: Tensor, name: str, lists: Lists) -> Tensor:
@@ -69,17 +66,25 @@ def _on_device(value: Any, device: torch.device) -> Any:
         return value
     if not value.numel():
         raise ArgumentError("a scalar argument is an empty tensor. Pass a number, or a tensor with one element.")
+    check_memory(value, "a scalar argument")
+    if value.dtype is torch.float32 and value.device == device:
+        return value.contiguous()
     return widen(value.detach().to(device)).contiguous()
 
 
-def _fields(rule: tuple[object, ...]) -> Iterator[object]:
+def _fields(rule: tuple[object, ...], device: torch.device) -> list[object]:
+    fields: list[object] = []
     for field in rule:
-        if isinstance(field, tuple):
-            yield from _fields(field)
+        if type(field) in (float, bool, int):
+            fields.append(field)
+        elif isinstance(field, tuple):
+            fields += _fields(field, device)
         else:
-            yield field.float() if isinstance(field, Tensor) else field
+            fields.append(_on_device(field, device).float() if isinstance(field, Tensor) else field)
+    return fields
 
 
+@torch.no_grad()
 def reference(rule: rules.Rule, lists: Lists, flag: Tensor | None, skip: Tensor | None) -> Tensor | None:
     """The engine in plain PyTorch."""
     largest = isinstance(rule, rules.Norm) and rule.largest
@@ -113,50 +118,58 @@ def reference(rule: rules.Rule, lists: Lists, flag: Tensor | None, skip: Tensor 
     return measured
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
-
-
 def _in_one_order(lists: Lists, written: tuple[int, ...]) -> tuple[Lists, list[tuple[Tensor, Tensor]]]:
-    """Replace tensors by copies wherever an entry's memory orders differ. Also returns what to copy back."""
-    if all(map(Tensor.is_contiguous, chain(*lists))):
-        return lists, []
+    """Replace each entry that the kernels cannot take by plain, contiguous tensors. Also returns what to copy back."""
     lists, copies = [list(tensors) for tensors in lists], []
     for at, entry in enumerate(zip(*lists)):
-        alike = len({(tensor.shape, tensor.stride()) for tensor in entry}) == 1
-        if entry[0].dim() and alike and _is_dense(entry[0]):
+        if _native.tabulate([[tensor] for tensor in entry]):
             continue
         for number, tensor in enumerate(entry):
-            if not tensor.is_contiguous():
-                lists[number][at] = tensor.contiguous()
-                copies += [(tensor, lists[number][at])] * (number in written)
+            lists[number][at] = tensor.detach().as_subclass(Tensor).contiguous().view(-1)
+            copies += [(tensor, lists[number][at])] * (number in written and not tensor.is_contiguous())
     return lists, copies
 
 
-@torch.no_grad()
+def _launch(
+    rule: rules.Rule, lists: Lists, table: tuple[bytes, int], flag: Tensor | None, skip: Tensor | None
+) -> Tensor | None:
+    first, kinds, (words, blocks) = lists[0][0], rules.SIGNATURES[type(rule)].norms, table
+    norms = workspace = None
+    if kinds:
+        norms = first.new_empty(kinds * len(lists[0]) + isinstance(rule, rules.Norm), dtype=torch.float32)
+        workspace = norms.new_empty(2 * blocks)
+    _native.launch(
+        f"multi_tensor_{type(rule).__name__}", first, words, flag, skip, norms, workspace, *_fields(rule, first.device)
+    )
+    return norms
+
+
 def apply(rule: rules.Rule, lists: Lists, flag: Tensor | None = None, skip: Tensor | None = None) -> Tensor | None:
     """Return the norms that the rule measures, if any, laid out as MultiTensorParams says.
 
     `flag` is set to 1 if the rule meets a value that is not finite. Nothing is written while `skip` is not zero.
     """
     signature = rules.SIGNATURES[type(rule)]
-    sizes, dtypes = check(lists, signature.lists)
+    table = _native.tabulate(lists) if len(lists) in signature.lists and not is_dynamo_tracing() else None
+    if table is None:
+        check(lists, signature.lists)
     first = lists[0][0]
     _check_flag(flag, first.device)
     _check_flag(skip, first.device)
-    rule = _on_device(rule, first.device)
+    # A compiler, or anything else that watches torch's ops, would miss a launch.
+    served = not is_dynamo_tracing() and not has_dispatch_mode() and _native.serves(first)
+    if served and table:
+        return _launch(rule, lists, table, flag, skip)
     # The kernels compute in float32, which would throw away what float64 was chosen for.
-    if any(_FLOAT64 in numbers for numbers in dtypes) or not _native.serves(first):
-        return reference(rule, lists, flag, skip)
+    if not served or any(tensor.dtype is torch.float64 or intercepts_ops(tensor) for tensor in chain(*lists)):
+        return reference(_on_device(rule, first.device), lists, flag, skip)
     lists, copies = _in_one_order(lists, signature.written)
-    norms = workspace = None
-    if signature.norms:
-        norms = first.new_empty(signature.norms * len(sizes) + isinstance(rule, rules.Norm), dtype=torch.float32)
-        workspace = first.new_empty(2 * (sum(sizes) // _CHUNK + len(sizes)), dtype=torch.float32)
-    name = f"multi_tensor_{type(rule).__name__}"
-    _native.launch(name, first, lists, dtypes, sizes, flag, skip, norms, workspace, *_fields(rule))
+    table = _native.tabulate(lists)
+    if table is None:
+        raise ArgumentError("a tensor of the lists has had its memory freed. If it is sharded, gather it first.")
+    norms = _launch(rule, lists, table, flag, skip)
     for tensor, copy in copies:
-        tensor.detach().copy_(copy)
+        tensor.detach().copy_(copy.view(tensor.shape))
     return norms
 
 

@@ -1,0 +1,81 @@
+// fusedops._C: the functions that Python calls. fusedops/_native.py is their only caller.
+#include "binding/reader.h"
+#include "binding/tensors.h"
+#include "platform/device.h"
+
+namespace fusedops {
+namespace {
+
+// f(device, stream, *fields of Params) -> None, or the failure's text
+template <class Params, Status (*kLauncher)(const Params&, Stream)>
+PyObject* launcher(PyObject*, PyObject* arguments) {
+  int device = 0;
+  int64_t stream = 0;
+  Params params = {};
+  Reader read(arguments);
+  read(device, stream, params);
+  if (!read.finish()) return nullptr;
+  // A launch blocks while the GPU's queue is full, and other Python threads should run meanwhile.
+  PyThreadState* const thread = PyEval_SaveThread();
+  Status status = use_device(device);
+  if (!status) status = kLauncher(params, reinterpret_cast<Stream>(stream));
+  PyEval_RestoreThread(thread);
+  return Py_BuildValue("z", status);
+}
+
+// f(*fields of Input) -> int, for sizes that Python must allocate.
+template <class Input, int64_t (*kQuery)(const Input&)>
+PyObject* query(PyObject*, PyObject* arguments) {
+  Input input = {};
+  Reader read(arguments);
+  read(input);
+  return read.finish() ? PyLong_FromLongLong(kQuery(input)) : nullptr;
+}
+
+// f(device) -> (None or the failure's text, the architecture of the code that runs there)
+PyObject* probe(PyObject*, PyObject* arguments) {
+  int device = 0;
+  if (!PyArg_ParseTuple(arguments, "i", &device)) return nullptr;
+  int architecture = 0;
+  Status status = use_device(device);
+  if (!status) status = probe_device(architecture);
+  return Py_BuildValue("zi", status, architecture);
+}
+
+PyObject* driver(PyObject*, PyObject*) { return PyLong_FromLong(driver_version()); }
+
+template <class Rule>
+constexpr PyCFunction kRuleLauncher = launcher<MultiTensorParams<Rule>, multi_tensor<Rule>>;
+
+PyMethodDef methods[] = {
+    {"bias_act", launcher<BiasActParams, bias_act>, METH_VARARGS, nullptr},
+    {"bias_act_workspace_bytes", query<BiasActShape, bias_act_workspace_bytes>, METH_VARARGS, nullptr},
+    {"upfirdn2d", launcher<Upfirdn2dParams, upfirdn2d>, METH_VARARGS, nullptr},
+    {"filtered_lrelu", launcher<FilteredLreluParams, filtered_lrelu>, METH_VARARGS, nullptr},
+    {"layer_norm", launcher<LayerNormParams, layer_norm>, METH_VARARGS, nullptr},
+    {"layer_norm_backward", launcher<LayerNormBackwardParams, layer_norm_backward>, METH_VARARGS, nullptr},
+    {"layer_norm_workspace_bytes", query<NormShape, layer_norm_workspace_bytes>, METH_VARARGS, nullptr},
+    {"multi_tensor_Scale", kRuleLauncher<ScaleRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Axpby", kRuleLauncher<AxpbyRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Norm", kRuleLauncher<NormRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Sgd", kRuleLauncher<SgdRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Adam", kRuleLauncher<AdamRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Adagrad", kRuleLauncher<AdagradRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_NovoGrad", kRuleLauncher<NovoGradRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Lamb", kRuleLauncher<LambRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_Trust", kRuleLauncher<TrustRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_LambFinish", kRuleLauncher<LambFinishRule>, METH_VARARGS, nullptr},
+    {"describe_torch", describe_torch, METH_VARARGS, nullptr},
+    {"signature", signature, METH_O, nullptr},
+    {"tabulate", tabulate, METH_O, nullptr},
+    {"probe", probe, METH_VARARGS, nullptr},
+    {"driver_version", driver, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace fusedops
+
+PyMODINIT_FUNC PyInit__C() { return fusedops::intern_names() ? PyModule_Create(&fusedops::definition) : nullptr; }

@@ -1,0 +1,112 @@
+// Turns a flat tuple of Python values into a launcher's parameter struct. fusedops/ops has validated them.
+#pragma once
+
+#include <Python.h>
+
+#include <type_traits>
+
+#include "bias_act/bias_act.h"
+#include "binding/tensors.h"
+#include "filtered_lrelu/filtered_lrelu.h"
+#include "layer_norm/layer_norm.h"
+#include "multi_tensor/multi_tensor.h"
+#include "upfirdn2d/upfirdn2d.h"
+
+namespace fusedops {
+
+// Reads a tuple from left to right. After the first failure it reads nothing, and the Python error stands.
+class Reader {
+ public:
+  explicit Reader(PyObject* tuple) : tuple_(tuple) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (read(fields), ...);
+  }
+
+  bool finish() {
+    if (!failed_ && next_ != PyTuple_Size(tuple_)) PyErr_SetString(PyExc_TypeError, "too many arguments");
+    return !PyErr_Occurred();
+  }
+
+ private:
+  template <class Field>
+  static void convert(PyObject* item, Field& field) {
+    if constexpr (std::is_pointer_v<Field>) {
+      field = static_cast<Field>(address_of(item));
+    } else if constexpr (std::is_floating_point_v<Field>) {
+      field = static_cast<Field>(PyFloat_AsDouble(item));
+    } else if constexpr (std::is_same_v<Field, bool>) {
+      field = PyObject_IsTrue(item) > 0;
+    } else {
+      field = static_cast<Field>(PyLong_AsLongLong(item));
+    }
+  }
+
+  static void convert(PyObject* item, Scalar& scalar) {
+    PyFloat_Check(item) || !has_address(item) ? convert(item, scalar.value) : convert(item, scalar.device);
+  }
+
+  static void convert(PyObject* item, TensorLists& lists) {
+    lists.words = reinterpret_cast<const int64_t*>(PyBytes_AsString(item));
+  }
+
+  template <class Field>
+  void read(Field& field) {
+    PyObject* const item = failed_ ? nullptr : PyTuple_GetItem(tuple_, next_++);
+    if (item) convert(item, field);
+    failed_ = PyErr_Occurred() != nullptr;
+  }
+
+  void read(Dims& d) { (*this)(d.n, d.c, d.h, d.w); }
+  void read(Image& i) { (*this)(i.data, i.size, i.stride); }
+  void read(Filter& f) { (*this)(f.data, f.is_float32, f.separable, f.height, f.width, f.stride_y, f.stride_x); }
+  void read(BiasActShape& s) { (*this)(s.dtype, s.count, s.channels, s.step); }
+  void read(BiasActFormula& f) {
+    (*this)(f.activation, f.order, f.ref_is_output, f.ref_scale, f.alpha, f.gain, f.clamp, f.keep_nan);
+  }
+  void read(BiasActParams& p) {
+    (*this)(p.y, p.x, p.ref, p.dy, p.bias, p.bias_is_float32, p.sums, p.sums_are_float32, p.workspace, p.shape,
+            p.formula);
+  }
+  void read(Upfirdn2dParams& p) {
+    (*this)(p.dtype, p.y, p.x, p.filter, p.up_x, p.up_y, p.down_x, p.down_y, p.pad_x, p.pad_y, p.flip, p.gain,
+            p.processors);
+  }
+  void read(Signs& s) { (*this)(s.cells, s.mode, s.blocks_y, s.blocks_x, s.offset_x, s.offset_y); }
+  void read(FilteredLreluParams& p) {
+    (*this)(p.dtype, p.y, p.x, p.up_filter, p.down_filter, p.bias, p.bias_is_float32, p.signs, p.up, p.down, p.pad_x,
+            p.pad_y, p.flip, p.gain, p.slope, p.clamp, p.keep_nan, p.tensor_cores, p.processors);
+  }
+  void read(Array& a) { (*this)(a.data, a.dtype); }
+  void read(NormShape& s) { (*this)(s.rows, s.width, s.is_float64); }
+  void read(LayerNormParams& p) { (*this)(p.y, p.x, p.weight, p.bias, p.mean, p.invvar, p.shape, p.eps); }
+  void read(LayerNormBackwardParams& p) {
+    (*this)(p.dx, p.d_weight, p.d_bias, p.dy, p.z, p.weight, p.bias, p.mean, p.invvar, p.workspace, p.shape, p.eps,
+            p.rms, p.z_is_output);
+  }
+  void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
+  void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }
+  void read(ScaleRule& r) { (*this)(r.scale); }
+  void read(AxpbyRule& r) { (*this)(r.a, r.b, r.check_x, r.check_y); }
+  void read(NormRule& r) { (*this)(r.before, r.after, r.largest); }
+  void read(SgdRule& r) {
+    (*this)(r.lr, r.scale, r.decay, r.momentum, r.dampening, r.nesterov, r.first_run, r.decay_last, r.round_step);
+  }
+  void read(AdamRule& r) { (*this)(r.lr, r.scale, r.write_gradient, r.moments); }
+  void read(AdagradRule& r) { (*this)(r.lr, r.eps, r.decay, r.decoupled); }
+  void read(NovoGradRule& r) { (*this)(r.lr, r.norms, r.moments); }
+  void read(LambRule& r) { (*this)(r.scale, r.gradient_norm, r.max_norm, r.decays, r.moments); }
+  void read(TrustRule& r) { (*this)(r.trust); }
+  void read(LambFinishRule& r) { (*this)(r.trust, r.moments); }
+  template <class Rule>
+  void read(MultiTensorParams<Rule>& p) {
+    (*this)(p.tensors, p.flag, p.skip, p.norms, p.workspace, p.rule);
+  }
+
+  PyObject* tuple_;
+  Py_ssize_t next_ = 0;
+  bool failed_ = false;
+};
+
+}  // namespace fusedops

@@ -1,0 +1,72 @@
+"""A repeated call must give what a first call would, whichever way the binding reads tensors."""
+
+import pytest
+import torch
+
+import fusedops
+from fusedops import _native
+from fusedops.dropin import nvidia
+from fusedops.dropin.apex_modules import amp_c
+from fusedops.ops import replay
+from tests.helpers import LAYOUTS, assert_close, random
+from tests.networks import OPS, Layer, PluginLayer, image, outcome
+
+ABSENT = torch.empty(0)
+
+
+@pytest.fixture(params=["default", "attributes"])
+def place(request, kernel_device):
+    assert _native.serves(torch.empty(0, device=kernel_device))
+    if request.param == "attributes":
+        _native.adopt(_native._binary, None)
+    yield kernel_device
+    _native.adopt(_native._binary)
+
+
+@pytest.mark.parametrize("name", [*OPS, "plugins"])
+def test_a_repeat_equals_a_first_call(place, name):
+    layer = (PluginLayer if name == "plugins" else Layer)(name).to(place)
+    outcome(layer, layer, image(place))
+    assert any(replay._plans.values())
+    x = image(place)
+    layer.b.data.add_(1), layer.f.mul_(2), layer.blur.mul_(3)
+    repeated = outcome(layer, layer, x)
+    replay.forget()
+    for got, want in zip(repeated, outcome(layer, layer, x)):
+        assert torch.equal(got, want)
+        assert got.stride() == want.stride()
+
+
+def test_calls_that_differ_in_one_thing(place):
+    b = torch.randn(4, device=place)
+    for _ in range(2):
+        for layout in LAYOUTS:
+            for dtype in (torch.float16, torch.bfloat16):
+                for dim, gain in ((1, 2), (2, 2), (2, 2.5)):
+                    x = random([1, 4, 4, 4], dtype, place, layout)
+                    assert_close(
+                        fusedops.bias_act(x, b, dim, gain=gain), fusedops.bias_act(x, b, dim, gain=gain, impl="ref")
+                    )
+
+
+def test_one_tensor_given_twice_is_not_taken_for_the_rule(place):
+    x, y = torch.tensor([[-1.0, 1.0], [1.0, -1.0]], device=place)
+    results = [nvidia.bias_act(x, ABSENT, ABSENT, ref, ABSENT, 1, 0, 3, 0.5, 1.0, -1.0).tolist() for ref in (x, y, x)]
+    assert results == [[-0.5, 1], [-1, 0.5], [-0.5, 1]]
+
+
+def test_plans_keep_no_tensor_and_do_not_pile_up(place, monkeypatch):
+    monkeypatch.setattr(replay, "_MAX_PLANS", 5)
+    for gain in range(2, 20):
+        assert fusedops.bias_act(torch.ones(1, device=place), gain=gain).item() == gain
+    assert 0 < len(replay._plans) <= 5
+    assert not [value for plan in replay._plans.values() for value in plan.constants if torch.is_tensor(value)]
+
+
+@pytest.mark.parametrize("layouts", [(a, b) for a in LAYOUTS for b in LAYOUTS], ids="-".join)
+def test_lists_of_any_layouts(place, layouts):
+    x, out = (random([2, 3, 1, 5], torch.float32, place, layout) for layout in layouts)
+    scalars = [torch.tensor(value, device=place) for value in (3.0, 0.0)]
+    amp_c.multi_tensor_scale(1, torch.zeros(1, device=place).int(), [(x, scalars[0]), [out, scalars[1]]], 2)
+    assert torch.equal(out, 2 * x)
+    assert scalars[1].item() == 6

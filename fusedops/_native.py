@@ -24,20 +24,20 @@ _reported: set[str] = set()
 listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
-def _unknown(_: object) -> None:
+def _unknown(*_: object) -> None:
     return None
 
 
-# Described in csrc/binding/tensors.h. They answer None until `serves` has loaded the binary.
-signature: Callable[[tuple[Any, ...]], bytes | None] = _unknown
+# Described in csrc/binding. They answer None until `serves` has loaded the binary.
+repeat: Callable[..., Any] = _unknown
 tabulate: Callable[[Any], tuple[bytes, int] | None] = _unknown
 
 
 def adopt(binary: Any, exchange: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) -> None:
-    global _binary, signature, tabulate
+    global _binary, repeat, tabulate
     is_neg = getattr(torch.Tensor, "is_neg", None)
     binary.describe_torch(torch.Tensor, torch.nn.Parameter, (*DTYPES, torch.uint8), is_neg, exchange)
-    _binary, signature, tabulate = binary, binary.signature, binary.tabulate
+    _binary, repeat, tabulate = binary, binary.repeat, binary.tabulate
 
 
 def serves(x: torch.Tensor) -> bool:
@@ -127,6 +127,12 @@ def launch(name: str, x: torch.Tensor, *fields: object) -> None:
             failure = getattr(_binary, name)(device, raw_stream(device), *fields)
     if failure is not None:
         raise RuntimeError(f"fusedops.{name} failed on {x.device} for {x.dtype} {list(x.shape)}: {failure}")
+
+
+def record(name: str, x: torch.Tensor, fields: list[object]) -> bytes:
+    """What `repeat` needs to make a launch again. Each tensor among the fields is replaced by its number."""
+    recording: bytes = getattr(_binary, f"record_{name}")(x.get_device(), *fields)
+    return recording
 
 
 def query(name: str, *fields: object) -> int:

@@ -1,5 +1,6 @@
 """The one tolerance table, and ways to lay a tensor out."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -57,6 +58,13 @@ def derivatives(y, inputs, dy, ddx):
     first = torch.autograd.grad(y, inputs, dy, create_graph=True)
     second = torch.autograd.grad(first[0], [dy, *inputs], ddx, allow_unused=True)
     return [y, *first, *(torch.zeros_like(x) if g is None else g for x, g in zip([dy, *inputs], second))]
+
+
+def python_objects():
+    """Blocks that Python has allocated, less its cache of attribute names."""
+    gc.collect()
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    return sys.getallocatedblocks()
 
 
 def python(*arguments, cwd=None, **environment):

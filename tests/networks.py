@@ -69,7 +69,7 @@ def image(device, batch=2, height=12, dtype=torch.float32):
 def outcome(function, layer, x):
     """The output, and the gradients for x and the bias."""
     y = function(x)
-    dy = torch.arange(y.numel()).reshape(y.shape).float().cos().to(y)
+    dy = torch.arange(y.numel()).reshape(y.shape).float().cos().add(1).to(y)  # Sums of it do not cancel.
     return [y, *torch.autograd.grad(y, [x, layer.b], dy)]
 
 

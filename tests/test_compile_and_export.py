@@ -119,7 +119,8 @@ def test_onnx(kernel_device, tmp_path, exporter):
         def forward(self, x):
             return tuple(layer(x) for layer in self)
 
-    network, path = Every(map(Layer, OPS)).to(kernel_device).eval(), str(tmp_path / "model.onnx")
+    names = [*OPS, "plugins"] if exporter == "dynamo" else OPS
+    network, path = Every(make(name, kernel_device) for name in names), str(tmp_path / "model.onnx")
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(

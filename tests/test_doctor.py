@@ -65,7 +65,13 @@ def test_each_fault_has_one_sentence_and_its_cure(broken, problem, cure):
 def test_every_op_is_tried_on_this_machine(capsys):
     status = cli.main(["doctor", "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert {row["op"] for row in report["ops"] if row["ok"]} == {"bias_act", "upfirdn2d", "filtered_lrelu"}
+    assert {row["op"] for row in report["ops"] if row["ok"]} == {
+        "bias_act",
+        "upfirdn2d",
+        "filtered_lrelu",
+        "layer_norm",
+        "multi_tensor",
+    }
     assert status == bool(report["faults"])
 
 

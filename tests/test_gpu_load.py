@@ -1,13 +1,12 @@
 """The ops under load: many threads, no memory left, and ten times the size."""
 
-import gc
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fusedops
+from tests.helpers import python_objects
 from tests.networks import OPS, Layer, every_op, image
 
 pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
@@ -34,9 +33,8 @@ def test_eight_threads_on_eight_streams():
             return wrong.item()
 
     def held():
-        gc.collect()
         torch.cuda.synchronize()
-        return torch.cuda.memory_allocated(), sys.getallocatedblocks()
+        return python_objects(), torch.cuda.memory_allocated()
 
     jobs = [(functions, [call() for call in functions], torch.cuda.Stream()) for functions in map(calls, range(8))]
     torch.cuda.synchronize()
@@ -45,8 +43,8 @@ def test_eight_threads_on_eight_streams():
         before = held()
         assert list(pool.map(lambda job: work(*job, 1250), jobs)) == [0] * 8
         after = held()
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 500  # One object leaked by any kind of call would make 770.
+    assert after[1] == before[1]
+    assert after[0] - before[0] < 500  # One object leaked by any kind of call would make 770.
 
 
 @every_op

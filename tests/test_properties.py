@@ -97,7 +97,8 @@ def test_upfirdn2d(kernel_device, monkeypatch, data):
     x = laid_out(
         draw, torch.randn(planes(draw, around(8, 16, 32, 64, 80, 128, 144, 160, 256, 288))), dtype, kernel_device
     )
-    f = laid_out(draw, torch.randn(taps), draw(st.sampled_from([dtype, torch.float32])), kernel_device)
+    values = torch.randn(taps)  # Kept away from zero, or results would fall among float16's subnormals.
+    f = laid_out(draw, values + values.sign() / 4, draw(st.sampled_from([dtype, torch.float32])), kernel_device)
     options = (up, down, draw(st.lists(st.integers(-3, 14), min_size=4, max_size=4)), draw(st.booleans()), 1.5)
     twin = exact(x.requires_grad_())
     try:

@@ -1,5 +1,7 @@
 """A repeated call must give what a first call would, whichever way the binding reads tensors."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from fusedops import _native
 from fusedops.dropin import nvidia
 from fusedops.dropin.apex_modules import amp_c
 from fusedops.ops import replay
-from tests.helpers import LAYOUTS, assert_close, random
+from tests.helpers import LAYOUTS, assert_close, python_objects, random
 from tests.networks import OPS, Layer, PluginLayer, image, outcome
 
 ABSENT = torch.empty(0)
@@ -27,7 +29,7 @@ def place(request, kernel_device):
 def test_a_repeat_equals_a_first_call(place, name):
     layer = (PluginLayer if name == "plugins" else Layer)(name).to(place)
     outcome(layer, layer, image(place))
-    assert any(replay._plans.values())
+    assert any(plan for plans in replay._plans for plan in plans.values())
     x = image(place)
     layer.b.data.add_(1), layer.f.mul_(2), layer.blur.mul_(3)
     repeated = outcome(layer, layer, x)
@@ -55,12 +57,26 @@ def test_one_tensor_given_twice_is_not_taken_for_the_rule(place):
     assert results == [[-0.5, 1], [-1, 0.5], [-0.5, 1]]
 
 
-def test_plans_keep_no_tensor_and_do_not_pile_up(place, monkeypatch):
+def test_plans_do_not_pile_up(place, monkeypatch):
     monkeypatch.setattr(replay, "_MAX_PLANS", 5)
     for gain in range(2, 20):
         assert fusedops.bias_act(torch.ones(1, device=place), gain=gain).item() == gain
-    assert 0 < len(replay._plans) <= 5
-    assert not [value for plan in replay._plans.values() for value in plan.constants if torch.is_tensor(value)]
+    assert 0 < max(map(len, replay._plans)) <= 5
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_calls_keep_no_tensor_and_leak_no_object(place, name):
+    def blocks_after(count):
+        for _ in range(count):
+            outcome(layer, layer, x)
+        return python_objects()
+
+    layer, x = Layer(name).to(place), image(place, 1, 4)
+    before = blocks_after(50)
+    assert blocks_after(100) - before < 50
+    reference = weakref.ref(x)
+    x = None
+    assert reference() is None
 
 
 @pytest.mark.parametrize("layouts", [(a, b) for a in LAYOUTS for b in LAYOUTS], ids="-".join)

@@ -1,10 +1,31 @@
 // fusedops._C: the functions that Python calls. fusedops/_native.py is their only caller.
+#include <Python.h>
+
+#include <new>
+
 #include "binding/reader.h"
 #include "binding/tensors.h"
 #include "platform/device.h"
 
 namespace fusedops {
 namespace {
+
+template <class Params, Status (*kLauncher)(const Params&, Stream)>
+Status run(const void* params, Stream stream) {
+  Params copy;
+  memcpy(&copy, params, sizeof copy);
+  return kLauncher(copy, stream);
+}
+
+// f(device, *fields of Params, with a number for each tensor) -> the bytes of a Recording
+template <class Params, Status (*kLauncher)(const Params&, Stream)>
+PyObject* recorder(PyObject*, PyObject* arguments) {
+  Recording recording = {run<Params, kLauncher>};
+  static_assert(sizeof(Params) <= sizeof recording.params);
+  Reader read(arguments, &recording);
+  read(recording.device, *new (recording.params) Params{});
+  return read.finish() ? PyBytes_FromStringAndSize(reinterpret_cast<char*>(&recording), sizeof recording) : nullptr;
+}
 
 // f(device, stream, *fields of Params) -> None, or the failure's text
 template <class Params, Status (*kLauncher)(const Params&, Stream)>
@@ -14,13 +35,7 @@ PyObject* launcher(PyObject*, PyObject* arguments) {
   Params params = {};
   Reader read(arguments);
   read(device, stream, params);
-  if (!read.finish()) return nullptr;
-  // A launch blocks while the GPU's queue is full, and other Python threads should run meanwhile.
-  PyThreadState* const thread = PyEval_SaveThread();
-  Status status = use_device(device);
-  if (!status) status = kLauncher(params, reinterpret_cast<Stream>(stream));
-  PyEval_RestoreThread(thread);
-  return Py_BuildValue("z", status);
+  return read.finish() ? Py_BuildValue("z", run_released(run<Params, kLauncher>, &params, device, stream)) : nullptr;
 }
 
 // f(*fields of Input) -> int, for sizes that Python must allocate.
@@ -49,11 +64,16 @@ constexpr PyCFunction kRuleLauncher = launcher<MultiTensorParams<Rule>, multi_te
 
 PyMethodDef methods[] = {
     {"bias_act", launcher<BiasActParams, bias_act>, METH_VARARGS, nullptr},
+    {"record_bias_act", recorder<BiasActParams, bias_act>, METH_VARARGS, nullptr},
     {"bias_act_workspace_bytes", query<BiasActShape, bias_act_workspace_bytes>, METH_VARARGS, nullptr},
     {"upfirdn2d", launcher<Upfirdn2dParams, upfirdn2d>, METH_VARARGS, nullptr},
+    {"record_upfirdn2d", recorder<Upfirdn2dParams, upfirdn2d>, METH_VARARGS, nullptr},
     {"filtered_lrelu", launcher<FilteredLreluParams, filtered_lrelu>, METH_VARARGS, nullptr},
+    {"record_filtered_lrelu", recorder<FilteredLreluParams, filtered_lrelu>, METH_VARARGS, nullptr},
     {"layer_norm", launcher<LayerNormParams, layer_norm>, METH_VARARGS, nullptr},
+    {"record_layer_norm", recorder<LayerNormParams, layer_norm>, METH_VARARGS, nullptr},
     {"layer_norm_backward", launcher<LayerNormBackwardParams, layer_norm_backward>, METH_VARARGS, nullptr},
+    {"record_layer_norm_backward", recorder<LayerNormBackwardParams, layer_norm_backward>, METH_VARARGS, nullptr},
     {"layer_norm_workspace_bytes", query<NormShape, layer_norm_workspace_bytes>, METH_VARARGS, nullptr},
     {"multi_tensor_Scale", kRuleLauncher<ScaleRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Axpby", kRuleLauncher<AxpbyRule>, METH_VARARGS, nullptr},
@@ -66,7 +86,7 @@ PyMethodDef methods[] = {
     {"multi_tensor_Trust", kRuleLauncher<TrustRule>, METH_VARARGS, nullptr},
     {"multi_tensor_LambFinish", kRuleLauncher<LambFinishRule>, METH_VARARGS, nullptr},
     {"describe_torch", describe_torch, METH_VARARGS, nullptr},
-    {"signature", signature, METH_O, nullptr},
+    {"repeat", repeat, METH_VARARGS, nullptr},
     {"tabulate", tabulate, METH_O, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},
     {"driver_version", driver, METH_NOARGS, nullptr},

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "bias_act/bias_act.h"
+#include "binding/replay.h"
 #include "binding/tensors.h"
 #include "filtered_lrelu/filtered_lrelu.h"
 #include "layer_norm/layer_norm.h"
@@ -17,7 +18,8 @@ namespace fusedops {
 // Reads a tuple from left to right. After the first failure it reads nothing, and the Python error stands.
 class Reader {
  public:
-  explicit Reader(PyObject* tuple) : tuple_(tuple) {}
+  // Given a recording, it notes where each pointer goes, and takes an integer for the tensor's number.
+  explicit Reader(PyObject* tuple, Recording* recording = nullptr) : tuple_(tuple), recording_(recording) {}
 
   template <class... Fields>
   void operator()(Fields&... fields) {
@@ -31,9 +33,12 @@ class Reader {
 
  private:
   template <class Field>
-  static void convert(PyObject* item, Field& field) {
+  void convert(PyObject* item, Field& field) {
     if constexpr (std::is_pointer_v<Field>) {
-      field = static_cast<Field>(address_of(item));
+      field = recording_ ? nullptr : static_cast<Field>(address_of(item));
+      if (!recording_ || item == Py_None) return;
+      const size_t offset = reinterpret_cast<char*>(&field) - recording_->params;
+      recording_->patches[recording_->patch_count++] = {offset, PyLong_AsLongLong(item)};
     } else if constexpr (std::is_floating_point_v<Field>) {
       field = static_cast<Field>(PyFloat_AsDouble(item));
     } else if constexpr (std::is_same_v<Field, bool>) {
@@ -43,7 +48,7 @@ class Reader {
     }
   }
 
-  static void convert(PyObject* item, Scalar& scalar) {
+  void convert(PyObject* item, Scalar& scalar) {
     PyFloat_Check(item) || !has_address(item) ? convert(item, scalar.value) : convert(item, scalar.device);
   }
 
@@ -105,6 +110,7 @@ class Reader {
   }
 
   PyObject* tuple_;
+  Recording* recording_;
   Py_ssize_t next_ = 0;
   bool failed_ = false;
 };

@@ -4,10 +4,65 @@
 #pragma once
 
 #include <Python.h>
+#include <stdint.h>
+#include <string.h>
 
 namespace fusedops {
 
+// Owns a reference, which is null after a failure.
+struct Result {
+  PyObject* const object;
+
+  explicit Result(PyObject* owned) : object(owned) {}
+  Result(const Result&) = delete;
+  ~Result() { Py_DecRef(object); }
+
+  int64_t integer() const { return object ? PyLong_AsLongLong(object) : -1; }
+};
+
+constexpr int kMaxRank = 8;
+
+struct Description {
+  int64_t address, device, dtype, rank, sizes[kMaxRank], strides[kMaxRank];  // The device is -1 unless it is a GPU.
+
+  int64_t count() const {
+    int64_t product = 1;
+    for (int axis = 0; axis < rank; ++axis) product *= sizes[axis];
+    return product;
+  }
+
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (int64_t axis = rank - 1; axis >= 0; expected *= sizes[axis--]) {
+      if (sizes[axis] != 1 && strides[axis] != expected) return count() == 0;
+    }
+    return true;
+  }
+
+  // Whether some order of the axes is contiguous.
+  bool is_dense() const {
+    for (int64_t expected = 1; expected != count();) {
+      int axis = 0;
+      while (axis < rank && (sizes[axis] < 2 || strides[axis] != expected)) ++axis;
+      if (axis == rank) return false;
+      expected *= sizes[axis];
+    }
+    return true;
+  }
+
+  bool is_laid_out_as(const Description& other) const {
+    const size_t bytes = rank * sizeof(int64_t);
+    return rank == other.rank && !memcmp(sizes, other.sizes, bytes) && !memcmp(strides, other.strides, bytes);
+  }
+};
+
 bool intern_names();
+
+// The value of DType, 4 for uint8, or -1 for any other object.
+int dtype_number(PyObject* dtype);
+
+// False, with no error set, unless the tensor is plain. If `may_flatten`, a contiguous one may be given one axis.
+bool describe(PyObject* tensor, bool may_flatten, Description& out);
 
 bool has_address(PyObject* object);
 
@@ -17,10 +72,6 @@ void* address_of(PyObject* tensor);
 // f(Tensor, Parameter, the dtypes in the order of DType, Tensor.is_neg or None, DLPack's table or None)
 // Until this is called, no tensor is plain.
 PyObject* describe_torch(PyObject*, PyObject* arguments);
-
-// f(tuple) -> bytes that stand for all of it but its tensors' values and addresses, apart from which addresses are odd
-// and which are equal; or None, unless it holds only numbers, None, dtypes, plain tensors and tuples of those.
-PyObject* signature(PyObject*, PyObject* arguments);
 
 // f(lists of tensors) -> (the words of their TensorLists, the blocks that they need); or None, unless the engine can
 // take them just as they are.

@@ -24,14 +24,21 @@ __device__ __forceinline__ uint32_t make_twins(float value) {
   return __shfl_sync(kAllLanes, make_pair<T>(value, value), 0);
 }
 
-// Whether every even column starts an aligned word that lies within its row.
+// Whether every even column starts an aligned word that lies within its row, and 32 bits count 16 rows' bytes.
 template <class T>
 bool has_paired_rows(const Planes<T>& image) {
   const int64_t all = image.width | image.stride.h | image.stride.c | image.stride.n;
-  return image.stride.w == 1 && all % 2 == 0 && reinterpret_cast<uintptr_t>(image.data) % 4 == 0;
+  return image.stride.w == 1 && image.stride.h < 1 << 26 && all % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(image.data) % 4 == 0;
 }
 
 #if FUSEDOPS_TENSOR_CORES
+
+// One multiply-add, where a 64-bit stride would take two instructions of the busier kind.
+template <class T>
+__device__ __forceinline__ uint32_t* pair_below(const Planes<T>& image, const T* pixel, unsigned rows) {
+  return reinterpret_cast<uint32_t*>(reinterpret_cast<uintptr_t>(pixel) + uint64_t{rows} * image.row_bytes);
+}
 
 // Reads eight rows at a time, one batch ahead of their use.
 template <class T, class C>
@@ -54,6 +61,8 @@ struct RowReader {
     bias = rounded.bits * 0x10001u;
     blank = narrow<T>(-widen(rounded) / input_scale).bits * 0x10001u;
     limit = !make_finite ? 0x7fff7fffu : kIsBrain<T> ? 0x7f7f7f7fu : 0x7bff7bffu;
+#pragma unroll
+    for (int i = 0; i < 8 * kLoads; ++i) ahead[i / kLoads][i % kLoads] = blank;
   }
 
   // The height of the image under a column of this lane, which is zero beside the image.
@@ -64,17 +73,20 @@ struct RowReader {
 
   __device__ __forceinline__ void fetch() {
     if (!paired) return;
-    const T* from = next;
+    // Lanes beside the image load nothing, ever, and keep their blanks.
+    const auto load_rows = [&](auto is_inside) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i, from += image.stride.h) {
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        ahead[i][load] = blank;
-        if (unsigned(row + i) < height_at(2 * kWarp * load)) {
-          ahead[i][load] = __ldg(reinterpret_cast<const uint32_t*>(from) + kWarp * load);
+      for (int i = 0; i < 8 * kLoads; ++i) {
+        const int load = i % kLoads;
+        if (!is_inside(i / kLoads)) {
+          ahead[i / kLoads][load] = blank;
+        } else if (height_at(2 * kWarp * load)) {
+          ahead[i / kLoads][load] = __ldg(pair_below(image, next, i / kLoads) + kWarp * load);
         }
       }
-    }
+    };
+    if (row >= 0 && row + 8 <= image.height) return load_rows([](int) { return true; });
+    load_rows([&](int i) { return unsigned(row + i) < unsigned(image.height); });
   }
 
   __device__ __forceinline__ void put(uint32_t* rows, int i, int load, uint32_t pixels) const {
@@ -120,8 +132,7 @@ __device__ __forceinline__ void write_rows(const Planes<T>& image, T* plane, int
   T* to = plane + (top * image.stride.h + column * image.stride.w);
   if (paired && top >= first && top + S::kRows <= end) {
 #pragma unroll
-    for (int i = 0; i < S::kRows; ++i, to += image.stride.h)
-      *reinterpret_cast<uint32_t*>(to) = rows[i * S::kOutPitch + lane];
+    for (int i = 0; i < S::kRows; ++i) *pair_below(image, to, i) = rows[i * S::kOutPitch + lane];
     return;
   }
 #pragma unroll 1
@@ -133,8 +144,11 @@ __device__ __forceinline__ void write_rows(const Planes<T>& image, T* plane, int
   }
 }
 
+// The signs of four halves, each as a byte of ones or of zeros.
+__device__ __forceinline__ uint32_t sign_bytes(uint32_t low, uint32_t high) { return pick_bytes(low, high, 0xfdb9); }
+
 // The activation on a row of blocks, in pairs. Word i of a block holds fields i and i + 4 of the lane's cell.
-template <class T, int kBlocks>
+template <class T, int kBlocks, SignMode kMode>
 struct BlockActivation {
   static constexpr bool kBrain = kIsBrain<T>;
   static constexpr uint32_t kTopBits = 0x80008000u;  // Also -0, the addend that makes an fma a product.
@@ -148,9 +162,9 @@ struct BlockActivation {
                                              int owned_x, float leak, float limit)
       : signs(all), block_y(top), block_x(left), slope(make_twins<T>(leak)), clamp(make_twins<T>(limit)) {
     cells = plane_cells(signs, plane) + (block_offset(signs, top, left) + threadIdx.x % kWarp);
-    end_y = signs.mode == SignMode::kWrite ? lesser(top + owned_y, signs.blocks_y) : signs.blocks_y;
-    end_x = signs.mode == SignMode::kWrite ? lesser(left + owned_x, signs.blocks_x) : signs.blocks_x;
-    if (signs.mode == SignMode::kRead) fetch();
+    end_y = kMode == SignMode::kWrite ? lesser(top + owned_y, signs.blocks_y) : signs.blocks_y;
+    end_x = kMode == SignMode::kWrite ? lesser(left + owned_x, signs.blocks_x) : signs.blocks_x;
+    if (kMode == SignMode::kRead) fetch();
   }
 
   __device__ __forceinline__ bool has(int block) const {
@@ -173,35 +187,32 @@ struct BlockActivation {
   }
 
   __device__ __forceinline__ void apply(uint32_t (&v)[kBlocks][4]) {
-    if (signs.mode == SignMode::kNone) {
+    if (kMode == SignMode::kNone) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) v[i / 4][i % 4] = clip(leak(v[i / 4][i % 4]));
-    } else if (signs.mode == SignMode::kWrite) {
+    } else if (kMode == SignMode::kWrite) {
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j) {
-        uint32_t states = 0;  // Gathered in the top byte of each half.
+        uint32_t margin[4];  // Negative just where the magnitude exceeds the clamp.
+        const uint32_t negative[2] = {sign_bytes(v[j][0], v[j][2]), sign_bytes(v[j][1], v[j][3])};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const uint32_t leaked = leak(v[j][i]);
-          // Magnitudes order as integers, so this sum carries into a top bit just where one exceeds the clamp.
-          const uint32_t clipped = (leaked & ~kTopBits) + (~kTopBits - clamp);
-          states = states >> 2 | (v[j][i] & kTopBits) | (clipped & kTopBits) >> 1;
+          margin[i] = pair_margin<kBrain>(clamp, leaked);
           v[j][i] = clip(leaked);
         }
-        if (has(j)) cells[j * kWarp] = static_cast<uint16_t>(__byte_perm(states, 0, 0x4431));
+        const uint32_t states = (sign_bytes(margin[0], margin[2]) & 0x10100101u) | (negative[0] & 0x20200202u) |
+                                (sign_bytes(margin[1], margin[3]) & 0x40400404u) | (negative[1] & 0x80800808u);
+        if (has(j)) cells[j * kWarp] = static_cast<uint16_t>(states + (states >> 16));
       }
       advance();
     } else {
-      constexpr uint32_t one = kBrain ? 0x3f803f80u : 0x3c003c00u;
+      // A state picks its factor from the halves 1, 0, slope, 0: two bytes, numbered by two nibbles.
+      constexpr uint32_t one = kBrain ? 0x3f80u : 0x3c00u;
 #pragma unroll
-      for (int j = 0; j < kBlocks; ++j) {
-        const uint32_t states = __byte_perm(ahead[j], 0, 0x1404);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t negative = pair_sign_mask(states << (6 - 2 * i)),
-                         clipped = pair_sign_mask(states << (7 - 2 * i));
-          v[j][i] = pair_fma<kBrain>(v[j][i], (slope & negative) | (one & ~negative), kTopBits) & ~clipped;
-        }
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        const uint32_t picks = (ahead[i / 4] >> i % 4 * 2 & 0x0303u) * 0x22u + 0x1010u;
+        v[i / 4][i % 4] = pair_fma<kBrain>(v[i / 4][i % 4], pick_bytes(one, slope & 0xffffu, picks), kTopBits);
       }
       fetch();
     }

@@ -54,9 +54,6 @@ struct Passes {
 
   __device__ __forceinline__ Pack band(int index) const { return bands[index * kWarp]; }
 
-  // Where one of the 24 lines of V starts. The even ones come first, so that every other line is one pitch apart.
-  __device__ __forceinline__ static int line_at(unsigned line) { return (line % 2 * 12 + line / 2) * S::kVPitch; }
-
   // Takes the next eight input rows. `slot` alternates.
   __device__ __forceinline__ void take_input(RowReader<T, C>& reader, int slot) {
     reader.stage(shared + (C::kFullUp ? slot * 8 * S::kInPitch : 0));
@@ -134,15 +131,11 @@ struct Passes {
       uint32_t* const lines = shared + S::kVAt;
       if (step == 0) {
 #pragma unroll
-        for (int i = lane; i < S::kVPitch; i += kWarp) {
-#pragma unroll
-          for (int parity = 0; parity < 2; ++parity) {
-            reinterpret_cast<Pack*>(lines + line_at(parity))[i] =
-                reinterpret_cast<const Pack*>(lines + line_at(16 + parity))[i];
-          }
+        for (int i = lane; i < 2 * S::kVPitch; i += kWarp) {
+          reinterpret_cast<Pack*>(lines)[i] = reinterpret_cast<const Pack*>(lines + 16 * S::kVPitch)[i];
         }
       }
-      uint32_t* const to = lines + line_at(lane / 4) + line_at(8 + 8 * step) + lane % 4;
+      uint32_t* const to = lines + (8 + 8 * step + lane / 4) * S::kVPitch + lane % 4;
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4 * S::kBlocks; ++i) to[i % 2 * S::kVRow + i / 2 * 4] = v[i / 4][i % 4];
@@ -162,38 +155,25 @@ struct Passes {
           out[t].add(along_y, narrow[i][t / 2][0][t % 2], narrow[i][t / 2][1][t % 2]);
       }
     } else {
-      // A product's upper half is the round's even output rows and its lower half the odd ones. Two taps further down,
-      // the lower half's data is the upper half's, so only half of each operand is read from shared memory.
-      constexpr int kLoads = ceil_div(S::kBlocks, 2);
-      const SharedAddress corner = shared_address(shared + S::kVAt) + (lane % 8 * S::kVPitch * 4 + lane / 8 * 16);
-#pragma unroll 1
-      for (int first = 0; first < 2; ++first) {
-        const unsigned row = first + down_shift_y;
-        Pack halves[2][kLoads];
+      const SharedAddress line = shared_address(shared + S::kVAt) + (lane % 16 * S::kVPitch * 4 + lane / 16 * 16);
+#pragma unroll 2
+      for (int tap = 0; tap < 12; ++tap) {
+        const Pack taps = band(S::kDownX + tap);
+        const unsigned row = tap + down_shift_y;
 #pragma unroll
-        for (int shift = 0; shift < 7; ++shift) {
-          const SharedAddress from = corner + (line_at(row / 2 + shift) + row % 2 * S::kVRow) * 4;
-#pragma unroll
-          for (int i = 0; i < kLoads; ++i) load_matrices(halves[shift % 2][i].word, from + 64 * i);
-          if (shift == 0) continue;
-          const Pack taps = band(S::kDownX + first + 2 * (shift - 1));
-#pragma unroll
-          for (int j = 0; j < S::kBlocks; ++j) {
-            const uint32_t *upper = halves[1 - shift % 2][j / 2].word + j % 2 * 2,
-                           *lower = halves[shift % 2][j / 2].word + j % 2 * 2;
-            const Pack rows = {{upper[0], lower[0], upper[1], lower[1]}};
-            if (j > 0) out[greater(j - 1, 0)].add(rows, taps.word[2], taps.word[3]);
-            if (j < 2 * S::kTiles) out[lesser(j, 2 * S::kTiles - 1)].add(rows, taps.word[0], taps.word[1]);
-          }
+        for (int j = 0; j < S::kBlocks; ++j) {
+          Pack rows;
+          load_matrices(rows.word, line + (row / 2 * S::kVPitch + row % 2 * S::kVRow + 8 * j) * 4);
+          if (j > 0) out[greater(j - 1, 0)].add(rows, taps.word[2], taps.word[3]);
+          if (j < 2 * S::kTiles) out[lesser(j, 2 * S::kTiles - 1)].add(rows, taps.word[0], taps.word[1]);
         }
       }
     }
-    constexpr int kUpperStep = C::kFullDown ? 2 : 1, kLowerRow = C::kFullDown ? 1 : 8;
-    uint32_t* const to = shared + S::kOutAt + lane / 4 * kUpperStep * S::kOutPitch + lane % 4;
+    uint32_t* const to = shared + S::kOutAt + lane / 4 * S::kOutPitch + lane % 4;
 #pragma unroll
     for (int t = 0; t < 2 * S::kTiles; ++t) {
       uint32_t unused;
-      out[t].split(to[4 * t], S::kRows == 16 ? to[kLowerRow * S::kOutPitch + 4 * t] : unused);
+      out[t].split(to[4 * t], S::kRows == 16 ? to[8 * S::kOutPitch + 4 * t] : unused);
     }
     __syncwarp();
     return shared + S::kOutAt;
@@ -202,8 +182,12 @@ struct Passes {
 
 #endif  // FUSEDOPS_TENSOR_CORES
 
-template <class T, class C>
-__global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3) strip_kernel(const Job<T> job) {
+// What the registers allow without a spill, which would make a prefetch wait for its data.
+template <class C, SignMode kMode>
+constexpr int kResidentBlocks = C::kDown == 4 ? 2 : 3;
+
+template <class T, class C, SignMode kMode>
+__global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, kResidentBlocks<C, kMode>) strip_kernel(const Job<T> job) {
 #if FUSEDOPS_TENSOR_CORES
   using S = Strip<C>;
   Pack* const bands = reinterpret_cast<Pack*>(shared_memory());
@@ -224,7 +208,7 @@ __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3
   RowReader<T, C> reader(job.x, job.x.plane(at.n, at.c), job.origin_y.input + v_top / C::kUp,
                          job.origin_x.input + v_left / C::kUp, job.paired_x, job.input_scale, bias, job.make_finite);
   reader.fetch();
-  BlockActivation<T, S::kBlocks> activation(
+  BlockActivation<T, S::kBlocks, kMode> activation(
       job.signs, int64_t{at.n} * job.grid.deep.divisor + at.c, job.origin_y.block + v_top / kBlock,
       job.origin_x.block + v_left / kBlock,
       at.y + 1 < job.grid.down.divisor ? height * C::kDown / kBlock : 2 * job.rounds,
@@ -271,17 +255,19 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   job.origin_y = StripOrigin(C::kUp, C::kDown, params.pad_y, params.signs.offset_y, false);
 
   // Tall strips waste least on their lag and on building the bands; short ones are for when there are too few.
-  const int64_t enough = int64_t{62} * params.processors;  // Five times what they hold at once.
+  const int64_t enough = int64_t{30} * params.processors;  // About twice what they hold at once.
   const Dims& size = params.y.size;
   const int64_t across = ceil_div(size.w - job.origin_x.output, S::kWidth), rows = size.h - job.origin_y.output;
-  int most_rounds = 24;
+  int most_rounds = 48;
   const auto strips_down = [&](int rounds) { return ceil_div(rows, rounds * S::kRows - S::kLag); };
   while (most_rounds > 6 && strips_down(most_rounds) * across * size.c * size.n < enough) most_rounds /= 2;
   job.rounds = ceil_div(even_part(rows, most_rounds * S::kRows - S::kLag) + S::kLag, S::kRows);
   job.grid = TileGrid(across, strips_down(job.rounds), size.c, size.n);
   if (job.grid.blocks > INT32_MAX - S::kWarps) return kTooLarge;
-  return launch(strip_kernel<T, C>, ceil_div(job.grid.blocks, S::kWarps), S::kWarps * kWarp, S::kSharedBytes, stream,
-                job);
+  const auto kernel = params.signs.mode == SignMode::kNone    ? strip_kernel<T, C, SignMode::kNone>
+                      : params.signs.mode == SignMode::kWrite ? strip_kernel<T, C, SignMode::kWrite>
+                                                              : strip_kernel<T, C, SignMode::kRead>;
+  return launch(kernel, ceil_div(job.grid.blocks, S::kWarps), S::kWarps * kWarp, S::kSharedBytes, stream, job);
 }
 
 }  // namespace tensor_cores

@@ -20,6 +20,9 @@ struct Job {
   int slots;
 };
 
+template <class R>
+constexpr DType kDTypeOf = sizeof(R) == 8 ? DType::kFloat64 : DType::kFloat32;
+
 // What undoes a weight, when h is recovered from the output.
 template <class R>
 __device__ __forceinline__ R inverse_weight(const Params& p, R w) {
@@ -34,11 +37,15 @@ struct Held {
   float mean, invvar;
 };
 
+// The sums of dw and db leave room for few threads, so each fetches its next row early where its registers allow.
+// It then keeps its weights in shared memory: loaded from global memory, they would queue behind that row.
+template <class T, int kPacks>
+constexpr bool kFetchesEarly = kPacks * kPerPack<T> <= 16;
+
 template <class T, int kPacks, bool kFromOutput>
 __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   constexpr int kCount = kPerPack<T>;
-  // The sums of dw and db leave room for few threads, so each fetches its next row early where its registers allow.
-  constexpr bool kEarly = kPacks * kCount <= 16;
+  constexpr bool kEarly = kFetchesEarly<T, kPacks>;
   const Params& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot), width = static_cast<int>(p.shape.width);
@@ -59,6 +66,16 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
     return held;
   };
 
+  Pack* const kept = reinterpret_cast<Pack*>(shared_memory() + kReduceBytes<float, 2>) + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (!kEarly || lane + i * group >= width / kCount) break;
+    float w[kCount];
+    load_parameters<T>(p.weight, lane + i * group, 1, w);
+#pragma unroll
+    for (int e = 0; e < kCount; e += 4) kept[(i * kCount + e) / 4 * blockDim.x] = pack<float>(w + e);
+  }
+
   float dw[kPacks][kCount] = {}, db[kPacks][kCount] = {};
   Held<kPacks> next = {};
   if (kEarly) next = fetch(slot);
@@ -72,7 +89,9 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
       float z[kCount], g[kCount], w[kCount], b[kCount];
       unpack<T>(held.z[i], z);
       unpack<T>(held.dy[i], g);
-      load_parameters<T>(p.weight, lane + i * group, 1, w);
+#pragma unroll
+      for (int e = 0; kEarly && e < kCount; e += 4) unpack<float>(Pack(kept[(i * kCount + e) / 4 * blockDim.x]), w + e);
+      if (!kEarly) load_parameters<T>(p.weight, lane + i * group, 1, w);
       if (kFromOutput) load_parameters<T>(p.bias, lane + i * group, 0, b);
 #pragma unroll
       for (int e = 0; e < kCount; ++e) {
@@ -159,7 +178,7 @@ __global__ void __launch_bounds__(kColumnThreads) any_parameters_kernel(const Jo
   const R bias = p.bias.data ? load_any<R>(p.bias.data, p.bias.dtype, column) : R(0);
   const R inverse = inverse_weight(p, p.weight.data ? load_any<R>(p.weight.data, p.weight.dtype, column) : R(1));
   const auto per_row = [&](const void* data) {
-    return Array{p.z_is_output ? nullptr : const_cast<void*>(data), sizeof(R) == 8 ? DType::kFloat64 : DType::kFloat32};
+    return Array{p.z_is_output ? nullptr : const_cast<void*>(data), kDTypeOf<R>};
   };
   R dw = 0, db = 0;
   for_batches(slot, job.slots, p.shape.rows, [&](const Batch& rows) {
@@ -189,9 +208,13 @@ __global__ void __launch_bounds__(kFinishWarps* kWarp) finish_kernel(const Job j
   R* const shared = reinterpret_cast<R*>(shared_memory());
   R sum = 0;
   if (item < 2 * width) {
-#pragma unroll 8
-    for (int slot = threadIdx.x / kWarp; slot < job.slots; slot += warps)
-      sum += static_cast<const R*>(p.workspace)[2 * width * slot + item];
+    for_batches(threadIdx.x / kWarp, warps, job.slots, [&](const Batch& slots) {
+      R terms[kBatch];
+      Batch{2 * width * slots.first + item, 2 * width * slots.step, slots.count}.load({p.workspace, kDTypeOf<R>}, R(0),
+                                                                                      terms);
+#pragma unroll
+      for (R term : terms) sum += term;
+    });
   }
   shared[threadIdx.x] = sum;
   __syncthreads();
@@ -211,12 +234,13 @@ Status run(const Params& params, Stream stream) {
     const Groups groups(shape.width / kPerPack<T>, packs);
     job.group = Divider(groups.threads);
     constexpr int kPacks = decltype(packs)::value;
-    constexpr size_t kShared = kReduceBytes<float, 2>;
     const auto kernel = params.z_is_output ? packed_kernel<T, kPacks, true> : packed_kernel<T, kPacks, false>;
     const int threads = groups.threads * groups.per_block;
-    const int blocks = lesser(job.slots / groups.per_block, resident_blocks(kernel, threads, kShared));
+    const size_t shared =
+        kReduceBytes<float, 2> + kFetchesEarly<T, kPacks> * threads * kPacks * kPerPack<T> * sizeof(float);
+    const int blocks = lesser(job.slots / groups.per_block, resident_blocks(kernel, threads, shared));
     job.slots = blocks * groups.per_block;
-    status = launch(kernel, blocks, threads, kShared, stream, job);
+    status = launch(kernel, blocks, threads, shared, stream, job);
   };
   if (shape.is_float64 ||
       !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed)) {

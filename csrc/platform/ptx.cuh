@@ -104,10 +104,18 @@ __device__ __forceinline__ uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c)
   return result;
 }
 
-// Fills each half of a word with its own top bit.
-__device__ __forceinline__ uint32_t pair_sign_mask(uint32_t bits) {
+// limit - |value|
+template <bool kBrain>
+__device__ __forceinline__ uint32_t pair_margin(uint32_t limit, uint32_t value) {
+  if constexpr (kBrain) asm("abs.bf16x2 %0, %0;" : "+r"(value));
+  if constexpr (!kBrain) asm("abs.f16x2 %0, %0;" : "+r"(value));
+  return pair_fma<kBrain>(value, kBrain ? 0xbf80bf80u : 0xbc00bc00u, limit);
+}
+
+// Each nibble of `picks` names one of the eight bytes. With 8 added, it fills the byte with that one's top bit.
+__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t result;
-  asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(result) : "r"(bits));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
   return result;
 }
 

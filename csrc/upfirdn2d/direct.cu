@@ -16,7 +16,8 @@ struct Job {
   // A thread's index is [n, outer channel, band, column, inner channel], where one kind of channel has the size 1.
   Divider inner, columns, bands, outer;
   int64_t threads;
-  int up_x, up_y, down_x, down_y, pad_x, pad_y, phase_y, first_y;
+  Divider up_x, up_y;
+  int down_x, down_y, pad_x, pad_y, phase_y, first_y;
 };
 
 template <class T>
@@ -54,13 +55,18 @@ __global__ void __launch_bounds__(kThreads) small_filter_kernel(const Job<T> job
   const int position = at.column * A::kDown - job.pad_x, left = (position + A::kUp - 1) >> (A::kUp / 2);
   const int top = job.first_y + A::advance(at.band * kRows);
   const T* line = at.from + (top * job.x.stride.h + left * job.x.stride.w);
-  T loaded[kInputs][kReach] = {};
+  uint32_t loaded[kInputs][kReach] = {};  // As bits: converting would wait for the load.
 #pragma unroll
   for (int i = 0; i < kInputs; ++i, line += job.x.stride.h) {
 #pragma unroll
     for (int k = 0; k < kReach; ++k) {
-      if (unsigned(top + i) < unsigned(job.x.height) && unsigned(left + k) < unsigned(job.x.width))
-        loaded[i][k] = line[k * job.x.stride.w];
+      const bool inside = (unsigned(top + i) < unsigned(job.x.height)) & (unsigned(left + k) < unsigned(job.x.width));
+      const T* const from = line + k * job.x.stride.w;
+      if constexpr (sizeof(T) == 2) {
+        loaded[i][k] = load_if(inside, reinterpret_cast<const uint16_t*>(from));
+      } else if (inside) {
+        loaded[i][k] = __float_as_uint(*from);
+      }
     }
   }
   const float own = job.taps.gain * job.taps.at(threadIdx.x % 16 / 4, threadIdx.x % 4);
@@ -69,9 +75,9 @@ __global__ void __launch_bounds__(kThreads) small_filter_kernel(const Job<T> job
   for (int i = 0; i < 4 * kReach; ++i) weights[i] = __shfl_sync(kAllLanes, own, (i + left) * A::kUp - position);
 #pragma unroll
   for (int i = 0; i < kInputs; ++i) {
-    float in[kReach];
+    float in[kReach + 1];  // Unpacking a 16-bit value also writes the next, which is spare.
 #pragma unroll
-    for (int k = 0; k < kReach; ++k) in[k] = widen(loaded[i][k]);
+    for (int k = 0; k < kReach; ++k) Codec<T>::unpack(loaded[i] + k, in + k);
     add_row<Axis<1, 1, kReach>, A>(out, i, in, weights);
   }
   const int row = at.band * kRows - job.phase_y;
@@ -83,46 +89,67 @@ __global__ void __launch_bounds__(kThreads) small_filter_kernel(const Job<T> job
 }
 
 // A band's rows are `up` apart, so they use the same taps.
-template <class T>
+template <class T, bool kStaged>
 __global__ void __launch_bounds__(kThreads) any_filter_kernel(const Job<T> job) {
-  const int taps_x = job.taps.filter.width, taps_y = job.taps.filter.height;
-  const bool staged = taps_x * taps_y <= kMaxStagedTaps;
+  const int taps_x = job.taps.filter.width, taps_y = job.taps.filter.height, up_x = job.up_x.divisor,
+            up_y = job.up_y.divisor;
   Real<T>* const weights = reinterpret_cast<Real<T>*>(shared_memory());
-  for (int i = threadIdx.x; staged && i < taps_x * taps_y; i += kThreads)
+  for (int i = threadIdx.x; kStaged && i < taps_x * taps_y; i += kThreads)
     weights[i] = job.taps.at(i / taps_x, i % taps_x);
   const Place<T> at(job);
   __syncthreads();
-  const int row = at.band / job.up_y * job.up_y * (kRows - 1) + at.band;
+  const int row = job.up_y.quotient(at.band) * up_y * (kRows - 1) + at.band;
   if (!at.real || row >= job.y.height) return;
 
-  const int start_x = at.column * job.down_x - job.pad_x, start_y = row * job.down_y - job.pad_y;
-  const int left = ceil_div(greater(start_x, 0), job.up_x), first_tap = left * job.up_x - start_x;
-  const int end_tap = lesser(taps_x, job.x.width * job.up_x - start_x);
+  // The first input column on the image, and the first input row that is on it for the band's last row.
+  const int start_x = at.column * job.down_x - job.pad_x, start_y = row * job.down_y - job.pad_y,
+            above = (kRows - 1) * job.down_y;
+  const int left = job.up_x.quotient(greater(start_x, 0) + up_x - 1),
+            end_tap = lesser(taps_x, job.x.width * up_x - start_x);
+  const int top = job.up_y.quotient(greater(start_y + above * up_y, 0) + up_y - 1) - above;
+  const int first_tap = top * up_y - start_y, last_tap = lesser(taps_y, job.x.height * up_y - start_y) - 1;
+  const int rows = last_tap < first_tap ? 0 : job.up_y.quotient(last_tap - first_tap) + 1;
   const int64_t apart = job.down_y * job.x.stride.h;
+  const T* corner = at.from + (top * job.x.stride.h + left * job.x.stride.w);
   Real<T> sums[kRows] = {};
-  // From the first input row that lies on the image for the band's last row.
+  const auto add = [&](int line, int tap, const T* from, bool checked) {
+    Real<T> in[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, from += apart)
+      in[i] = !checked || unsigned(top + line + i * job.down_y) < unsigned(job.x.height) ? widen(*from) : 0;
+    const int tap_y = first_tap + line * up_y;
+    const Real<T> weight = kStaged ? weights[tap_y * taps_x + tap] : job.taps.at(tap_y, tap);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) sums[i] += weight * in[i];
+  };
+  // Away from the top and the bottom nothing needs checking, and the filter's longer axis is the inner loop.
+  const bool inside = top >= 0 && top + rows + above <= job.x.height;
+  if (inside && taps_y > taps_x) {
 #pragma unroll 1
-  for (int top = greater(-floor_div(-start_y, job.up_y), (1 - kRows) * job.down_y); top < job.x.height; ++top) {
-    const int tap_y = top * job.up_y - start_y;
-    if (tap_y >= taps_y) break;
-    const T* from = at.from + (top * job.x.stride.h + left * job.x.stride.w);
+    for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, corner += job.x.stride.w) {
+      const T* from = corner;
 #pragma unroll 2
-    for (int tap = first_tap; tap < end_tap; tap += job.up_x, from += job.x.stride.w) {
-      T loaded[kRows] = {};
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (unsigned(top + i * job.down_y) < unsigned(job.x.height)) loaded[i] = from[i * apart];
+      for (int line = 0; line < rows; ++line, from += job.x.stride.h) add(line, tap, from, false);
+    }
+  } else {
+#pragma unroll 1
+    for (int line = 0; line < rows; ++line, corner += job.x.stride.h) {
+      const T* from = corner;
+      if (inside) {
+#pragma unroll 2
+        for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, from += job.x.stride.w)
+          add(line, tap, from, false);
+      } else {
+#pragma unroll 1
+        for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, from += job.x.stride.w)
+          add(line, tap, from, true);
       }
-      const Real<T> weight = staged ? weights[tap_y * taps_x + tap] : job.taps.at(tap_y, tap);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) sums[i] += weight * widen(loaded[i]);
     }
   }
+  T* to = at.to + (row * job.y.stride.h + at.column * job.y.stride.w);
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    const int own = row + i * job.up_y;
-    if (own < job.y.height)
-      at.to[own * job.y.stride.h + at.column * job.y.stride.w] = narrow<T>(job.taps.gain * sums[i]);
+  for (int i = 0; i < kRows; ++i, to += up_y * job.y.stride.h) {
+    if (row + i * up_y < job.y.height) *to = narrow<T>(job.taps.gain * sums[i]);
   }
 }
 
@@ -139,8 +166,8 @@ Status run(void (*kernel)(Job<T>), const Upfirdn2dParams& p, int64_t bands, int 
                       Divider(bands),
                       Divider(size.c / inner),
                       size.n * size.c * size.w * bands,
-                      p.up_x,
-                      p.up_y,
+                      Divider(p.up_x),
+                      Divider(p.up_y),
                       p.down_x,
                       p.down_y,
                       p.pad_x,
@@ -174,8 +201,8 @@ Status run_direct(const Upfirdn2dParams& params, Stream stream) {
     using T = decltype(element);
     const int64_t bands = ceil_div(params.y.size.h, kRows * params.up_y) * params.up_y;
     const int taps = params.filter.width * params.filter.height;
-    return run<T>(any_filter_kernel<T>, params, bands, 0, 0, taps <= kMaxStagedTaps ? taps * sizeof(Real<T>) : 0,
-                  stream);
+    if (taps > kMaxStagedTaps) return run<T>(any_filter_kernel<T, false>, params, bands, 0, 0, 0, stream);
+    return run<T>(any_filter_kernel<T, true>, params, bands, 0, 0, taps * sizeof(Real<T>), stream);
   });
 }
 

@@ -1,8 +1,8 @@
 """Repeats a call without repeating its Python.
 
 Checking arguments and filling in a launch takes longer than a small kernel runs, and gives the same answer whenever
-shapes, strides, dtypes, devices and numbers are the same. So the first such call is recorded, and later ones only
-allocate and launch.
+shapes, strides, dtypes, devices and numbers are the same. So the first such call is recorded, and for later ones
+the binding only allocates and launches.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from typing import Any, Callable, NamedTuple, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,22 +23,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MAX_PLANS = 4096
 
 
-class _Plan(NamedTuple):
-    """`fields` and `results` pick from (*arguments, *what `allocators` return, *constants)."""
-
-    launcher: str
-    allocators: list[Callable[[Tensor], Tensor]]
-    constants: list[object]
-    fields: Callable[[tuple[object, ...]], Any]
-    results: Callable[[tuple[object, ...]], Any]
-
-
-# By function and signature. None stands for a call that cannot be repeated.
-_plans: dict[tuple[object, bytes | None], _Plan | None] = {}
+# For each function, by signature: a plan as csrc/binding/replay.h describes it.
+_plans: list[dict[bytes, tuple[object, ...] | None]] = []
 
 
 def forget() -> None:
-    _plans.clear()
+    for plans in _plans:
+        plans.clear()
 
 
 def workspace(x: Tensor, size: int) -> Tensor:
@@ -58,28 +49,29 @@ def _allocator(x: Tensor, like: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _make_plan(arguments: tuple[Any, ...], launcher: str, fields: tuple[Any, ...], returned: Any) -> _Plan | None:
+def _make_plan(
+    arguments: tuple[Any, ...], launcher: str, fields: tuple[Any, ...], returned: Any
+) -> tuple[object, ...] | None:
     results = returned if isinstance(returned, tuple) else (returned,)
     fresh = [value for value in results if isinstance(value, Tensor)]
     fresh += [value for value in fields if hasattr(value, "is_workspace")]
-    tensors = [(at, value) for at, value in enumerate((*arguments, *fresh)) if isinstance(value, Tensor)]
-    places = {tensor.data_ptr(): at for at, tensor in tensors if tensor.numel()}
+    tensors = [value for value in (*arguments, *fresh) if isinstance(value, Tensor)]
+    numbers = {tensor.data_ptr(): number for number, tensor in enumerate(tensors) if tensor.numel()}
     used = {value.data_ptr() for value in fields if isinstance(value, Tensor)}
-    if not {tensor.data_ptr() for tensor in fresh} <= used <= places.keys():
+    if not {tensor.data_ptr() for tensor in fresh} <= used <= numbers.keys():
         return None
-    constants: list[object] = []
+    x, pattern = arguments[0], [Tensor if isinstance(value, Tensor) else value for value in results]
 
-    def place(value: object) -> int:
-        if isinstance(value, Tensor):
-            return places[value.data_ptr()]
-        constants.append(value)
-        return len(arguments) + len(fresh) + len(constants) - 1
+    def finish(allocated: tuple[Tensor, ...]) -> tuple[object, ...]:
+        remaining = iter(allocated)
+        return tuple([next(remaining) if value is Tensor else value for value in pattern])
 
-    pickers = [operator.itemgetter(*map(place, values)) for values in (fields, results)]
-    return _Plan(launcher, [_allocator(arguments[0], tensor) for tensor in fresh], constants, *pickers)
+    recording = _native.record(launcher, x, [numbers[v.data_ptr()] if isinstance(v, Tensor) else v for v in fields])
+    return recording, tuple(_allocator(x, tensor) for tensor in fresh), finish if isinstance(returned, tuple) else None
 
 
-def _record(function: Callable[..., Any], key: tuple[object, bytes | None], arguments: tuple[Any, ...]) -> Any:
+def _record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, tuple[object, ...] | None]:
+    """Make the call. Returns its results and its plan."""
     thread, launches = threading.get_ident(), []
 
     def listen(launcher: str, fields: tuple[Any, ...]) -> None:
@@ -91,32 +83,29 @@ def _record(function: Callable[..., Any], key: tuple[object, bytes | None], argu
         returned = function(*arguments)
     finally:
         _native.listeners.remove(listen)
-    if len(_plans) >= _MAX_PLANS:
-        forget()
-    _plans[key] = _make_plan(arguments, *launches[0], returned) if len(launches) == 1 else None
-    return returned
+    return returned, _make_plan(arguments, *launches[0], returned) if len(launches) == 1 else None
 
 
 def replayed(function: Function) -> Function:
-    """For a function whose first argument is a tensor, and that returns a new tensor or a tuple of two or more values.
+    """For a function whose first argument is a tensor, and that returns a new tensor, or a tuple with new tensors.
 
     It must not read its tensors' values, or write into a result other than by launching. A call is repeated only if it
     made one launch, on nothing but its arguments, results and workspace: so never one that had to copy something.
     """
 
+    plans: dict[bytes, tuple[object, ...] | None] = {}
+    _plans.append(plans)
+
     @functools.wraps(function)
-    def call(*arguments: Any, **named: Any) -> Any:
-        if is_dynamo_tracing() or named or is_jit_tracing() or has_dispatch_mode() or has_tangents():
-            return function(*arguments, **named)
-        key = (function, _native.signature(arguments))
-        plan = _plans.get(key)
-        if plan is None:
-            return function(*arguments) if key[1] is None or key in _plans else _record(function, key, arguments)
-        launcher, allocators, constants, fields, results = plan
-        x = arguments[0]
-        fresh = [allocators[0](x)] if len(allocators) == 1 else [allocate(x) for allocate in allocators]
-        values = (*arguments, *fresh, *constants)
-        _native.launch(launcher, x, *fields(values))
-        return results(values)
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_tracing() or _native.listeners or is_jit_tracing() or has_dispatch_mode() or has_tangents():
+            return function(*arguments)
+        answer = _native.repeat(plans, arguments, _native.current_device, _native.raw_stream)
+        if type(answer) is not bytes:
+            return function(*arguments) if answer is None else answer
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        returned, plans[answer] = _record(function, arguments)
+        return returned
 
     return cast(Function, call)

@@ -44,27 +44,26 @@ def fields(read: Tensor | None, written: Tensor | None) -> tuple[object, ...]:
     return (signs.clone() if signs.data_ptr() % 2 else signs, mode, *signs.shape[2:4])
 
 
-def _shifts(like: Tensor) -> Tensor:
-    return torch.arange(0, 8, 2, dtype=torch.uint8, device=like.device)
-
-
 def record(scaled: Tensor, slope: float, clamp: float) -> Tensor:
     """The states of an upsampled image that has its gain."""
     negative = scaled < 0
     clipped = torch.where(negative, scaled * slope, scaled).abs() > clamp
-    states = (negative.to(torch.uint8) * _NEGATIVE).masked_fill(clipped, _CLIPPED)
+    states = (negative.int() * _NEGATIVE).masked_fill(clipped, _CLIPPED)
     shape = _shape(scaled, *scaled.shape[2:])
     batch, channels, rows, columns, _ = shape
     states = functional.pad(states, [0, columns * _BLOCK - scaled.shape[3], 0, rows * _BLOCK - scaled.shape[2]])
     # Rows split into (block, r, parity) and columns into (block, half, q, parity).
     states = states.reshape(batch * channels * rows, 8, 2, columns, 2, 4, 2).permute(0, 3, 1, 5, 6, 4, 2)
-    return (states.reshape(*shape, 4) << _shifts(scaled)).sum(-1).to(torch.uint8)
+    # ONNX has no shift for these.
+    return (states.reshape(*shape, 4) * states.new_tensor([1, 4, 16, 64])).sum(-1).to(torch.uint8)
 
 
 def replay(scaled: Tensor, signs: Tensor, offset_x: int, offset_y: int, slope: float) -> Tensor:
     """Multiply each element by the slope that its state stands for."""
     batch, channels, rows, columns, _ = signs.shape
-    states = (signs[..., None] >> _shifts(signs)).reshape(batch * channels * rows, columns, 8, 4, 2, 2, 2)
+    states = (signs[..., None] >> signs.new_tensor([0, 2, 4, 6])).reshape(
+        batch * channels * rows, columns, 8, 4, 2, 2, 2
+    )
     states = states.permute(0, 2, 6, 1, 5, 3, 4).reshape(batch, channels, rows * _BLOCK, columns * _BLOCK)
     states = functional.pad(states, [max(-offset_x, 0), scaled.shape[3], max(-offset_y, 0), scaled.shape[2]])
     top, left = min(max(offset_y, 0), rows * _BLOCK), min(max(offset_x, 0), columns * _BLOCK)

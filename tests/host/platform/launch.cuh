@@ -52,11 +52,6 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32;
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t by) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (by & 31));
 }
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-  return result;
-}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }

@@ -83,7 +83,19 @@ uint32_t pair_fma(uint32_t first, uint32_t second, uint32_t third) {
   return for_both<kBrain>([](float a, float b, float c) { return fmaf(a, b, c); }, first, second, third);
 }
 
-inline uint32_t pair_sign_mask(uint32_t bits) { return (bits >> 15 & 0x00010001u) * 0xffffu; }
+template <bool kBrain>
+uint32_t pair_margin(uint32_t limit, uint32_t value) {
+  return for_both<kBrain>([](float a, float b) { return a == fabsf(b) || b != b ? 0.f : a - fabsf(b); }, limit, value);
+}
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i, picks >>= 4) {
+    const uint32_t byte = (uint64_t{high} << 32 | low) >> 8 * (picks & 7) & 0xff;
+    result |= (picks & 8 ? byte / 128 * 0xff : byte) << 8 * i;
+  }
+  return result;
+}
 
 template <bool kBrain>
 UNGUARDED void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from types import SimpleNamespace
 from typing import Any, Callable, ContextManager
 
 import torch
@@ -32,16 +33,22 @@ def _never(*_: object) -> bool:
 
 # What may be looking at a call. Each is false on a torch that lacks the feature.
 _compiler = getattr(torch, "compiler", None)
-_forward_ad = getattr(torch.autograd, "forward_ad", None)
+_forward_ad: Any = getattr(torch.autograd, "forward_ad", SimpleNamespace(_current_level=-1))
 is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _never)
-is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
+_is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
 has_dispatch_mode: Callable[[], object] = getattr(torch._C, "_len_torch_dispatch_stack", _never)
-has_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
+_has_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
 HAS_CUSTOM_OPS = TORCH_VERSION >= (2, 4)
 
 
-def has_tangents() -> bool:
-    return getattr(_forward_ad, "_current_level", -1) >= 0
+def is_transforming() -> object:
+    """True under torch.jit.trace, torch.func or forward-mode derivatives."""
+    return _is_jit_tracing() or _has_func_transform() or _forward_ad._current_level >= 0
+
+
+def is_watched() -> object:
+    """`is_transforming() or has_dispatch_mode()`, written out because every call asks."""
+    return _is_jit_tracing() or _has_func_transform() or _forward_ad._current_level >= 0 or has_dispatch_mode()
 
 
 def is_exporting() -> bool:

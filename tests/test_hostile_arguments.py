@@ -6,6 +6,7 @@ import torch
 import fusedops
 from fusedops.dropin import nvidia, rosinality
 from fusedops.dropin.apex_modules import amp_c, fused_layer_norm_cuda
+from fusedops.ops import bias_act, filtered_lrelu, layer_norm
 from tests.helpers import assert_close, needs_torch
 
 ABSENT = torch.empty(0)
@@ -128,3 +129,20 @@ def test_signs_of_a_smaller_call_are_never_overrun(kernel_device, dtype, offset)
     b, signs = x.new_zeros(2), torch.zeros(129, device=kernel_device).byte()[1:].view(1, 2, 1, 1, 64)
     y = nvidia.filtered_lrelu(x, f, f, b, signs, 2, 2, 9, 9, 9, 9, offset, offset, 1.0, 0.2, 9.0, False, False)[0]
     assert_close(y, fusedops.filtered_lrelu(x.double(), f, f, None, 2, 2, 9, 1, 1, impl="ref"))
+
+
+@needs_torch(2, 4)
+def test_the_operators_check_too(kernel_device):
+    x, short, ops = torch.rand(IMAGE, device=kernel_device), torch.rand(3, device=kernel_device), torch.ops.fusedops
+    formula, norm = bias_act.make_formula("lrelu", None, None, None), layer_norm.Settings(8, 1e-5, False)
+    settings = filtered_lrelu.make_settings(1, 1, 0, 1.0, 0.2, None, False)
+    for call in (
+        lambda: ops.bias_act(x, short, 1, *formula),
+        lambda: ops.bias_act_kernel(x, x[:1], None, None, 1, None, *formula._replace(order=1)),
+        lambda: ops.upfirdn2d(x, short.half(), *settings.downsampling()),
+        lambda: ops.filtered_lrelu(x, None, None, short, *settings),
+        lambda: ops.norm(x, short, None, *norm),
+        lambda: ops.norm_backward_kernel(x, x, None, short, None, None, *norm),
+    ):
+        with pytest.raises(ValueError, match="do not fit together"):
+            call()

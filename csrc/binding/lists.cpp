@@ -5,16 +5,6 @@
 namespace fusedops {
 namespace {
 
-Py_ssize_t length_of(PyObject* sequence) {
-  return PyList_Check(sequence) ? PyList_Size(sequence) : PyTuple_Check(sequence) ? PyTuple_Size(sequence) : 0;
-}
-
-// Borrowed, or null past the end.
-PyObject* item_of(PyObject* sequence, Py_ssize_t index) {
-  if (index >= length_of(sequence)) return nullptr;
-  return PyList_Check(sequence) ? PyList_GetItem(sequence, index) : PyTuple_GetItem(sequence, index);
-}
-
 // Returns the blocks, or -1.
 int64_t fill_table(PyObject* lists, int64_t* words) {
   const TensorLists table = {words};

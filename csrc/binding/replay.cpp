@@ -26,18 +26,23 @@ struct Signature {
     return true;
   }
 
+  bool add_items(PyObject* sequence) {
+    const Py_ssize_t length = length_of(sequence);
+    bool known = put(kTuple, length);
+    for (Py_ssize_t i = 0; known && i < length; ++i) known = add(item_of(sequence, i));
+    return known;
+  }
+
   bool add(PyObject* item) {
-    if (size > kWords - kMostAtOnce) return false;
+    if (!item || size > kWords - kMostAtOnce) return false;
     if (item == Py_None) return put(kNone, 0);
     if (PyLong_Check(item)) {
       int overflow = 0;
       return put(kInteger, PyLong_AsLongLongAndOverflow(item, &overflow)) && !overflow;
     }
-    if (PyTuple_Check(item)) {
-      const Py_ssize_t length = PyTuple_Size(item);
-      bool known = put(kTuple, length);
-      for (Py_ssize_t i = 0; known && i < length; ++i) known = add(PyTuple_GetItem(item, i));
-      return known;
+    if (PyTuple_Check(item) || PyList_Check(item)) {
+      const int before = tensors;  // Only the arguments themselves are numbered.
+      return add_items(item) && tensors == before;
     }
     if (Description tensor; describe(item, false, tensor)) {
       put(kTensor | tensor.dtype << 8 | tensor.rank << 16 | (tensor.address & 1) << 24 | first_at(tensor.address) << 32,
@@ -67,7 +72,7 @@ PyObject* follow(PyObject* plan, Signature& signature, PyObject* first, PyObject
   if (!device.object) return nullptr;
   if (device.integer() != recording.device) return Py_BuildValue("");  // That needs torch's device guard.
 
-  PyObject *const allocators = PyTuple_GetItem(plan, 1), *const finish = PyTuple_GetItem(plan, 2);
+  PyObject *const allocators = PyTuple_GetItem(plan, 1), *const pattern = PyTuple_GetItem(plan, 2);
   const Py_ssize_t count = PyTuple_Size(allocators);
   const Result fresh(PyTuple_New(count));
   if (!fresh.object) return nullptr;
@@ -87,8 +92,15 @@ PyObject* follow(PyObject* plan, Signature& signature, PyObject* first, PyObject
   if (const Status status = run_released(recording.run, recording.params, recording.device, stream)) {
     return PyErr_Format(PyExc_RuntimeError, "a fusedops kernel failed on GPU %d: %s", recording.device, status);
   }
-  if (finish != Py_None) return call(finish, fresh.object);
-  return PySequence_GetItem(fresh.object, 0);
+  if (pattern == Py_None) return PySequence_GetItem(fresh.object, 0);
+  PyObject* const results = PyTuple_New(PyTuple_Size(pattern));
+  for (Py_ssize_t i = 0, next = 0; results && i < PyTuple_Size(pattern); ++i) {
+    PyObject* item = PyTuple_GetItem(pattern, i);
+    if (item == Py_Ellipsis) item = PyTuple_GetItem(fresh.object, next++);
+    Py_IncRef(item);
+    PyTuple_SetItem(results, i, item);
+  }
+  return results;
 }
 
 }  // namespace
@@ -106,7 +118,7 @@ PyObject* repeat(PyObject*, PyObject* arguments) {
   PyObject *plans, *given, *current_device, *raw_stream;
   if (!PyArg_UnpackTuple(arguments, "repeat", 4, 4, &plans, &given, &current_device, &raw_stream)) return nullptr;
   Signature signature;
-  if (!signature.add(given)) return Py_BuildValue("");
+  if (!signature.add_items(given)) return Py_BuildValue("");
   const Result key(
       PyBytes_FromStringAndSize(reinterpret_cast<const char*>(signature.words), signature.size * sizeof(int64_t)));
   if (!key.object) return nullptr;

@@ -23,11 +23,12 @@ struct Recording {
 Status run_released(Status (*run)(const void*, Stream), const void* params, int device, int64_t stream);
 
 // f(plans, arguments, current_device, raw_stream) -> the call's results if `plans` has its signature; otherwise that
-// signature, as bytes; or None if the call cannot be repeated. A plan is None, or (the bytes of a Recording, functions
-// that each allocate a tensor given the first argument, a function from those to the results or None for the first).
+// signature, as bytes; or None if the call cannot be repeated. A plan is None, or a tuple of: the bytes of a Recording;
+// functions that each allocate a tensor, given the first argument; and the results, with `...` for each such tensor,
+// or None if the first is the only result.
 //
 // A signature stands for all of the arguments but their tensors' values and addresses, apart from which addresses are
-// odd and which are equal. Only numbers, None, dtypes, plain tensors and tuples of those have one.
+// odd and which are equal. Only numbers, None, dtypes, plain tensors and sequences of the first three have one.
 PyObject* repeat(PyObject*, PyObject* arguments);
 
 }  // namespace fusedops

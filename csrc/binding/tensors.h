@@ -20,6 +20,17 @@ struct Result {
   int64_t integer() const { return object ? PyLong_AsLongLong(object) : -1; }
 };
 
+// Of a list or a tuple, and otherwise 0.
+inline Py_ssize_t length_of(PyObject* sequence) {
+  return PyList_Check(sequence) ? PyList_Size(sequence) : PyTuple_Check(sequence) ? PyTuple_Size(sequence) : 0;
+}
+
+// Borrowed, or null past the end.
+inline PyObject* item_of(PyObject* sequence, Py_ssize_t index) {
+  if (index >= length_of(sequence)) return nullptr;
+  return PyList_Check(sequence) ? PyList_GetItem(sequence, index) : PyTuple_GetItem(sequence, index);
+}
+
 constexpr int kMaxRank = 8;
 
 struct Description {

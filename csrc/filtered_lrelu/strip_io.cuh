@@ -61,8 +61,6 @@ struct RowReader {
     bias = rounded.bits * 0x10001u;
     blank = narrow<T>(-widen(rounded) / input_scale).bits * 0x10001u;
     limit = !make_finite ? 0x7fff7fffu : kIsBrain<T> ? 0x7f7f7f7fu : 0x7bff7bffu;
-#pragma unroll
-    for (int i = 0; i < 8 * kLoads; ++i) ahead[i / kLoads][i % kLoads] = blank;
   }
 
   // The height of the image under a column of this lane, which is zero beside the image.
@@ -71,22 +69,15 @@ struct RowReader {
     return used && unsigned(column + offset) < unsigned(image.width) ? image.height : 0;
   }
 
+  // Keep this free of branches. Where two paths meet, ptxas copies the loaded registers, and so waits for them.
   __device__ __forceinline__ void fetch() {
-    if (!paired) return;
-    // Lanes beside the image load nothing, ever, and keep their blanks.
-    const auto load_rows = [&](auto is_inside) {
 #pragma unroll
-      for (int i = 0; i < 8 * kLoads; ++i) {
-        const int load = i % kLoads;
-        if (!is_inside(i / kLoads)) {
-          ahead[i / kLoads][load] = blank;
-        } else if (height_at(2 * kWarp * load)) {
-          ahead[i / kLoads][load] = __ldg(pair_below(image, next, i / kLoads) + kWarp * load);
-        }
-      }
-    };
-    if (row >= 0 && row + 8 <= image.height) return load_rows([](int) { return true; });
-    load_rows([&](int i) { return unsigned(row + i) < unsigned(image.height); });
+    for (int load = 0; load < kLoads; ++load) {
+      const unsigned height = paired ? height_at(2 * kWarp * load) : 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        ahead[i][load] = load_if(unsigned(row + i) < height, pair_below(image, next, i) + kWarp * load, blank);
+    }
   }
 
   __device__ __forceinline__ void put(uint32_t* rows, int i, int load, uint32_t pixels) const {
@@ -175,7 +166,7 @@ struct BlockActivation {
 
   __device__ __forceinline__ void fetch() {
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) ahead[j] = has(j) ? __ldg(cells + j * kWarp) : 0;
+    for (int j = 0; j < kBlocks; ++j) ahead[j] = load_if(has(j), cells + j * kWarp);
     advance();
   }
 

@@ -260,7 +260,7 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   const int64_t across = ceil_div(size.w - job.origin_x.output, S::kWidth), rows = size.h - job.origin_y.output;
   int most_rounds = 48;
   const auto strips_down = [&](int rounds) { return ceil_div(rows, rounds * S::kRows - S::kLag); };
-  while (most_rounds > 6 && strips_down(most_rounds) * across * size.c * size.n < enough) most_rounds /= 2;
+  while (most_rounds > 3 && strips_down(most_rounds) * across * size.c * size.n < enough) most_rounds /= 2;
   job.rounds = ceil_div(even_part(rows, most_rounds * S::kRows - S::kLag) + S::kLag, S::kRows);
   job.grid = TileGrid(across, strips_down(job.rounds), size.c, size.n);
   if (job.grid.blocks > INT32_MAX - S::kWarps) return kTooLarge;

@@ -67,6 +67,13 @@ __device__ __forceinline__ uint32_t load_if(bool valid, const uint16_t* global) 
   return value;
 }
 
+__device__ __forceinline__ uint32_t load_if(bool valid, const uint32_t* global, uint32_t otherwise) {
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}"
+      : "+r"(otherwise)
+      : "l"(global), "r"(int{valid}));
+  return otherwise;
+}
+
 // Whether floats_to_bfloat2_native exists on the architecture being compiled.
 #define FUSEDOPS_NATIVE_BFLOAT16 (__CUDA_ARCH__ >= 800)
 

@@ -56,6 +56,11 @@ def as_parameter(value: torch.Tensor, name: str, x: torch.Tensor) -> torch.Tenso
     return value if value.dtype is x.dtype or value.dtype is torch.float32 else value.float()
 
 
+def is_parameter(value: torch.Tensor | None, x: torch.Tensor, length: int | None = None) -> bool:
+    """Whether it is absent, or as `as_parameter` leaves it and of that length."""
+    return value is None or (value.dtype in (x.dtype, torch.float32) and (length is None or value.shape == (length,)))
+
+
 def as_bias(b: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
     b = as_parameter(b, "the bias", x)
     try:

@@ -14,7 +14,7 @@ from fusedops import _native
 from fusedops._compat import bare_apply, is_dynamo_tracing
 from fusedops.ops import dispatch, replay
 from fusedops.ops.activations import ACTIVATIONS, BY_NUMBER
-from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, sum_channels, widen
+from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, is_parameter, sum_channels, widen
 
 LINEAR, RELU, LRELU, SWISH = (ACTIVATIONS[name].number for name in ("linear", "relu", "lrelu", "swish"))
 
@@ -132,6 +132,13 @@ def _launch(
     return y, sums
 
 
+def _fits(
+    x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, sums: torch.dtype | None, _: Formula
+) -> bool:
+    alike = all(t is None or (t.shape, t.dtype) == (x.shape, x.dtype) for t in (ref, dy))
+    return alike and sums in (None, x.dtype, torch.float32) and (b is None or is_parameter(b, x, x.shape[dim]))
+
+
 def _twin(
     x: Tensor,
     ref: Tensor | None,
@@ -158,6 +165,7 @@ evaluate = dispatch.kernel(
     _launch,
     _twin,
     _allocate,
+    _fits,
 )
 
 
@@ -263,7 +271,14 @@ def _on_kernels(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tens
     return evaluate(x, None, None, b, dim, None, formula)[0]
 
 
-_dispatch = dispatch.differentiable("bias_act", "Tensor x, Tensor? b, int dim", Formula, _on_kernels, _widened)
+def _prepare(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> tuple[Tensor, Tensor | None, int, Formula]:
+    check_input(x)
+    return (x, None, 0, formula) if b is None else (x, as_bias(b, x, dim), dim, formula)
+
+
+_dispatch = dispatch.differentiable(
+    "bias_act", "Tensor x, Tensor? b, int dim", Formula, _prepare, _on_kernels, _widened
+)
 
 
 def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float | None) -> Formula:
@@ -298,11 +313,11 @@ def bias_act(
     `gain` defaults to sqrt(2) for relu, lrelu and swish, and to 1 otherwise. `impl="ref"` forces plain PyTorch.
     The result has the dtype of x.
     """
-    check_input(x)
     formula = (make_formula if is_dynamo_tracing() else _cached_formula)(act, alpha, gain, clamp)
-    if b is not None:
-        return _dispatch(impl, x, as_bias(b, x, dim), dim, formula)
-    return x if _is_identity(formula) and impl in ("cuda", "ref") else _dispatch(impl, x, None, 0, formula)
+    if b is None and _is_identity(formula) and impl in ("cuda", "ref"):
+        check_input(x)
+        return x
+    return _dispatch(impl, x, b, dim, formula)
 
 
 def fused_leaky_relu(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _compat, _native
-from fusedops._compat import has_dispatch_mode, has_func_transform, has_tangents, is_dynamo_tracing, is_jit_tracing
+from fusedops._compat import has_dispatch_mode, is_dynamo_tracing, is_watched
 from fusedops.ops.arguments import ArgumentError
 from fusedops.ops.replay import replayed
 
@@ -45,9 +45,7 @@ def _gathered(flat: Sequence[Any], settings: Any) -> tuple[Any, ...]:
 
 
 def _needs_standard_ops() -> bool:
-    if has_dispatch_mode() and (_library is None or _compat.is_exporting()):
-        return True
-    return bool(is_jit_tracing() or has_func_transform() or has_tangents())
+    return bool(_compat.is_transforming() or (has_dispatch_mode() and (_library is None or _compat.is_exporting())))
 
 
 def _is_foreign(x: Tensor) -> bool:
@@ -65,17 +63,32 @@ def _listed(results: Any) -> tuple[Any, ...]:
 
 
 def kernel(
-    name: str, operands: str, settings: Any, results: int, launch: Function, reference: Function, allocate: Function
+    name: str,
+    operands: str,
+    settings: Any,
+    results: int,
+    launch: Function,
+    reference: Function,
+    allocate: Function,
+    fits: Callable[..., bool],
 ) -> Function:
     """Return a function for any device and without autograd, from three with the same arguments and `results`.
 
     `allocate` makes results just like those of `launch`. Results after the first may be None.
+    Callers explain bad arguments. `fits` only keeps a direct call of an operator from leaving its tensors' memory.
     """
 
     def compute(*arguments: Any) -> Any:
-        if _native.serves(arguments[0]):
+        x = arguments[0]
+        if (
+            x.dtype not in _native.DTYPES
+            or any(t.device != x.device for t in arguments if isinstance(t, Tensor))
+            or not fits(*arguments)
+        ):
+            raise ArgumentError(f"{name} got tensors that do not fit together. Call the op's function in fusedops.")
+        if _native.serves(x):
             return launch(*arguments)
-        with torch.no_grad(), _compat.without_autocast(arguments[0]):
+        with torch.no_grad(), _compat.without_autocast(x):
             outputs = allocate(*arguments)
             for output, value in zip(_listed(outputs), _listed(reference(*arguments))):
                 if output is not None:
@@ -129,27 +142,36 @@ def differentiable(
     name: str,
     operands: str,
     settings: Any,
+    prepare: Callable[..., tuple[Any, ...]],
     on_kernels: Callable[..., Tensor],
     reference: Callable[..., Tensor],
     filters: slice = slice(0),
 ) -> Callable[..., Tensor]:
-    """Return a function of `impl` and then the arguments of `on_kernels` and `reference`, which autograd can follow.
+    """Return a function of `impl` and then the arguments of `prepare`, which autograd can follow.
 
-    `on_kernels` has no gradient for the arguments in `filters`, so `reference` is used if one of them needs it.
+    `prepare` takes the tensors first, checks everything, and returns the arguments of `on_kernels` and `reference`.
+    `on_kernels` has no gradient for those in `filters`, so `reference` is used if one of them needs it.
     """
+    tensors = operands.count("Tensor")
 
-    def in_standard_ops(*arguments: Any) -> Tensor:
+    def in_standard_ops(arguments: tuple[Any, ...]) -> Tensor:
         with _compat.without_autocast(arguments[0]):
             return reference(*arguments)
 
     def choose(arguments: tuple[Any, ...]) -> Tensor:
         x = arguments[0]
-        if _needs_standard_ops() or (type(x) is not Tensor and _is_foreign(x)) or not _native.serves(x):
-            return in_standard_ops(*arguments)
+        if (
+            (is_watched() and _needs_standard_ops())
+            or (type(x) is not Tensor and _is_foreign(x))
+            or not _native.serves(x)
+        ):
+            return in_standard_ops(arguments)
         for f in arguments[filters]:
             if f is not None and f.requires_grad and torch.is_grad_enabled():
-                return in_standard_ops(*arguments)
+                return in_standard_ops(arguments)
         return on_kernels(*arguments)
+
+    without_gradients = replayed(lambda *given: choose(prepare(*given)))
 
     operator = None
     if _library is not None:
@@ -157,13 +179,17 @@ def differentiable(
         operator = _define(name, operands, settings, "Tensor")
         _library.impl(name, lambda *flat: choose(_gathered(flat, settings)), "CompositeImplicitAutograd")
 
-    def call(impl: str, *arguments: Any) -> Tensor:
+    def call(impl: str, *given: Any) -> Tensor:
         if impl == "cuda" and not is_dynamo_tracing():
-            return choose(arguments)
+            for tensor in given[:tensors] if torch.is_grad_enabled() else ():
+                if getattr(tensor, "requires_grad", False):
+                    return choose(prepare(*given))
+            return without_gradients(*given)
         if impl not in ("cuda", "ref"):
             raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
+        arguments = prepare(*given)
         if impl == "ref" or operator is None or _compat.is_exporting():
-            return in_standard_ops(*arguments)
+            return in_standard_ops(arguments)
         y: Tensor = operator(*arguments[:-1], *arguments[-1])
         return y
 

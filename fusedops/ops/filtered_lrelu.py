@@ -20,6 +20,7 @@ from fusedops.ops.arguments import (
     as_filter,
     check_image,
     filter_size,
+    is_parameter,
     parse_factor,
     parse_padding,
     sum_channels,
@@ -170,6 +171,20 @@ def _launch_in_steps(
     return t if (t.dtype, t.stride()) == (y.dtype, y.stride()) else y.copy_(t), written
 
 
+def _fits(
+    x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
+) -> bool:
+    if signs is not None:
+        sign_states.check(signs, x)
+    offsets = 0 if write else upfirdn2d.MAX_EXTENT - 1
+    return (
+        is_parameter(fu, x)
+        and is_parameter(fd, x)
+        and is_parameter(b, x, x.shape[1])
+        and max(abs(s.sign_x), abs(s.sign_y)) <= offsets
+    )
+
+
 def _twin(
     x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
 ) -> Results:
@@ -181,7 +196,7 @@ def _twin(
 _OPERANDS = "Tensor x, Tensor? fu, Tensor? fd, Tensor? b"
 # Reads `signs` if given, or returns new ones if `write`.
 evaluate = dispatch.kernel(
-    "filtered_lrelu_kernel", f"{_OPERANDS}, Tensor? signs, bool write", Settings, 2, _launch, _twin, _allocate
+    "filtered_lrelu_kernel", f"{_OPERANDS}, Tensor? signs, bool write", Settings, 2, _launch, _twin, _allocate, _fits
 )
 
 
@@ -241,9 +256,6 @@ def _widened(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, 
     return _twin(x, fu, fd, b, None, False, s)[0]
 
 
-_dispatch = dispatch.differentiable("filtered_lrelu", _OPERANDS, Settings, _on_kernels, _widened, slice(1, 3))
-
-
 def make_settings(
     up: int, down: int, padding: IntOrInts, gain: float, slope: float, clamp: float | None, flip_filter: bool
 ) -> Settings:
@@ -253,6 +265,15 @@ def make_settings(
     limit = math.inf if clamp is None else as_clamp(clamp)
     factors = parse_factor(up, "up"), parse_factor(down, "down")
     return Settings(*factors, *parse_padding(padding), 0, 0, float(gain), float(slope), limit, bool(flip_filter), True)
+
+
+def _prepare(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, *numbers: Any) -> tuple[Any, ...]:
+    check_image(x)
+    s = make_settings(*numbers)
+    return x, as_filter(fu, "fu", x), as_filter(fd, "fd", x), None if b is None else as_bias(b, x, 1), s
+
+
+_dispatch = dispatch.differentiable("filtered_lrelu", _OPERANDS, Settings, _prepare, _on_kernels, _widened, slice(1, 3))
 
 
 def filtered_lrelu(
@@ -274,7 +295,4 @@ def filtered_lrelu(
     The activation multiplies by `gain`, and by `slope` where negative, then clips to plus or minus `clamp`. Filters,
     `padding` (in upsampled pixels), `flip_filter` and `impl` are as in `upfirdn2d`.
     """
-    check_image(x)
-    s = make_settings(up, down, padding, gain, slope, clamp, flip_filter)
-    fu, fd = as_filter(fu, "fu", x), as_filter(fd, "fd", x)
-    return _dispatch(impl, x, fu, fd, None if b is None else as_bias(b, x, 1), s)
+    return _dispatch(impl, x, fu, fd, b, up, down, padding, gain, slope, clamp, flip_filter)

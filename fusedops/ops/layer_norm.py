@@ -131,11 +131,34 @@ def _launch_backward(
     return dx, dw, db
 
 
+def _fits(x: Tensor, w: Tensor | None, b: Tensor | None, _: object, s: Settings) -> bool:
+    whole_rows = s.width > 0 and x.numel() % s.width == 0
+    return (whole_rows or not x.numel()) and all(t is None or t.numel() == s.width for t in (w, b))
+
+
+def _fits_backward(
+    dy: Tensor, z: Tensor, mean: Tensor | None, invvar: Tensor, w: Tensor | None, b: Tensor | None, s: Settings
+) -> bool:
+    per_row = all(
+        t is None or (t.numel() * s.width, t.dtype) == (z.numel(), statistics_dtype(invvar)) for t in (mean, invvar)
+    )
+    return per_row and dy.shape == z.shape and _fits(z, w, b, None, s)
+
+
 _OPERANDS = "Tensor x, Tensor? w, Tensor? b"
 _BACKWARD_OPERANDS = "Tensor dy, Tensor z, Tensor? mean, Tensor invvar, Tensor? w, Tensor? b"
-forward = dispatch.kernel("norm_kernel", f"{_OPERANDS}, ScalarType dtype", Settings, 3, _launch, reference, _allocate)
+forward = dispatch.kernel(
+    "norm_kernel", f"{_OPERANDS}, ScalarType dtype", Settings, 3, _launch, reference, _allocate, _fits
+)
 backward = dispatch.kernel(
-    "norm_backward_kernel", _BACKWARD_OPERANDS, Settings, 3, _launch_backward, backward_reference, _allocate_gradients
+    "norm_backward_kernel",
+    _BACKWARD_OPERANDS,
+    Settings,
+    3,
+    _launch_backward,
+    backward_reference,
+    _allocate_gradients,
+    _fits_backward,
 )
 
 
@@ -175,8 +198,14 @@ def _on_kernels(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> T
     return forward(x, w, b, x.dtype, s)[0]
 
 
+def _prepare(
+    x: Tensor, w: Tensor | None, b: Tensor | None, shape: Any, eps: float, rms: bool, from_output: bool
+) -> tuple[Any, ...]:
+    return x, w, b, Settings(check(x, shape, w, b), float(eps), rms, bool(from_output))
+
+
 _dispatch = dispatch.differentiable(
-    "norm", _OPERANDS, Settings, _on_kernels, lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0]
+    "norm", _OPERANDS, Settings, _prepare, _on_kernels, lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0]
 )
 
 
@@ -193,8 +222,7 @@ def layer_norm(
     `memory_efficient` keeps the output for the backward pass instead of the input. The weight's gradient is then
     inexact where the weight is near zero.
     """
-    width = check(input, normalized_shape, weight, bias)
-    return _dispatch("cuda", input, weight, bias, Settings(width, float(eps), False, bool(memory_efficient)))
+    return _dispatch("cuda", input, weight, bias, normalized_shape, eps, False, memory_efficient)
 
 
 def rms_norm(
@@ -205,5 +233,4 @@ def rms_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """As `layer_norm`, without subtracting the mean or adding a bias."""
-    width = check(input, normalized_shape, weight, None)
-    return _dispatch("cuda", input, weight, None, Settings(width, float(eps), True, bool(memory_efficient)))
+    return _dispatch("cuda", input, weight, None, normalized_shape, eps, True, memory_efficient)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops._compat import has_dispatch_mode, has_tangents, is_dynamo_tracing, is_jit_tracing
+from fusedops._compat import is_dynamo_tracing, is_watched
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,14 +60,9 @@ def _make_plan(
     used = {value.data_ptr() for value in fields if isinstance(value, Tensor)}
     if not {tensor.data_ptr() for tensor in fresh} <= used <= numbers.keys():
         return None
-    x, pattern = arguments[0], [Tensor if isinstance(value, Tensor) else value for value in results]
-
-    def finish(allocated: tuple[Tensor, ...]) -> tuple[object, ...]:
-        remaining = iter(allocated)
-        return tuple([next(remaining) if value is Tensor else value for value in pattern])
-
+    x, pattern = arguments[0], tuple(... if isinstance(value, Tensor) else value for value in results)
     recording = _native.record(launcher, x, [numbers[v.data_ptr()] if isinstance(v, Tensor) else v for v in fields])
-    return recording, tuple(_allocator(x, tensor) for tensor in fresh), finish if isinstance(returned, tuple) else None
+    return recording, tuple(_allocator(x, tensor) for tensor in fresh), pattern if isinstance(returned, tuple) else None
 
 
 def _record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, tuple[object, ...] | None]:
@@ -98,7 +93,7 @@ def replayed(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_dynamo_tracing() or _native.listeners or is_jit_tracing() or has_dispatch_mode() or has_tangents():
+        if is_dynamo_tracing() or _native.listeners or is_watched():
             return function(*arguments)
         answer = _native.repeat(plans, arguments, _native.current_device, _native.raw_stream)
         if type(answer) is not bytes:

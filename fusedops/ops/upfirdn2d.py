@@ -18,6 +18,7 @@ from fusedops.ops.arguments import (
     as_filter,
     check_image,
     filter_size,
+    is_parameter,
     parse_factors,
     parse_padding,
     widen,
@@ -158,7 +159,16 @@ def _widened(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return reference(widen(x), f, r).to(x.dtype)
 
 
-evaluate = dispatch.kernel("upfirdn2d_kernel", "Tensor x, Tensor? f", Resampling, 1, _launch, _widened, _allocate)
+evaluate = dispatch.kernel(
+    "upfirdn2d_kernel",
+    "Tensor x, Tensor? f",
+    Resampling,
+    1,
+    _launch,
+    _widened,
+    _allocate,
+    lambda x, f, _: is_parameter(f, x),
+)
 
 
 def _transpose(r: Resampling, f: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Resampling:
@@ -202,7 +212,19 @@ def _on_kernels(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return y
 
 
-_dispatch = dispatch.differentiable("upfirdn2d", "Tensor x, Tensor? f", Resampling, _on_kernels, _widened, slice(1, 2))
+def _prepare(
+    x: Tensor, f: Tensor | None, up: IntOrInts, down: IntOrInts, padding: IntOrInts, flip: bool, gain: float
+) -> tuple[Tensor, Tensor | None, Resampling]:
+    check_image(x)
+    r = Resampling(
+        *parse_factors(up, "up"), *parse_factors(down, "down"), *parse_padding(padding), bool(flip), float(gain)
+    )
+    return x, as_filter(f, "the filter", x), r
+
+
+_dispatch = dispatch.differentiable(
+    "upfirdn2d", "Tensor x, Tensor? f", Resampling, _prepare, _on_kernels, _widened, slice(1, 2)
+)
 
 
 def upfirdn2d(
@@ -221,8 +243,4 @@ def upfirdn2d(
     an integer or [x, y]. `padding` is an integer, [x, y] or [left, right, top, bottom], in upsampled pixels; negative
     values crop. `flip_filter=True` correlates instead of convolving. `impl="ref"` forces plain PyTorch.
     """
-    check_image(x)
-    r = Resampling(
-        *parse_factors(up, "up"), *parse_factors(down, "down"), *parse_padding(padding), bool(flip_filter), float(gain)
-    )
-    return _dispatch(impl, x, as_filter(f, "the filter", x), r)
+    return _dispatch(impl, x, f, up, down, padding, flip_filter, gain)

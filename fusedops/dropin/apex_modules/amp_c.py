@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,8 +48,9 @@ def _moments(
 def _norms(
     rule: rules.Norm, lists: Lists, flag: Tensor, skip: Tensor | None, per_tensor: bool | None
 ) -> tuple[Tensor, Tensor]:
-    each, total = measure(rule, lists, flag, skip)
-    return total.float(), each.float() if per_tensor else total.new_empty(0, dtype=torch.float32)
+    norms: Any = apply(rule, lists, flag, skip)
+    norms = norms if norms.dtype is torch.float32 else norms.float()
+    return norms[-1:], norms[: -1 if per_tensor else 0]
 
 
 def multi_tensor_scale(_: int, flag: Tensor, lists: Lists, scale: Scalar) -> None:

@@ -156,7 +156,7 @@ struct Passes {
       }
     } else {
       const SharedAddress line = shared_address(shared + S::kVAt) + (lane % 16 * S::kVPitch * 4 + lane / 16 * 16);
-#pragma unroll 2
+#pragma unroll
       for (int tap = 0; tap < 12; ++tap) {
         const Pack taps = band(S::kDownX + tap);
         const unsigned row = tap + down_shift_y;
@@ -182,12 +182,9 @@ struct Passes {
 
 #endif  // FUSEDOPS_TENSOR_CORES
 
-// What the registers allow without a spill, which would make a prefetch wait for its data.
-template <class C, SignMode kMode>
-constexpr int kResidentBlocks = C::kDown == 4 ? 2 : 3;
-
+// More blocks would spill registers, and a spilled prefetch waits for its data.
 template <class T, class C, SignMode kMode>
-__global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, kResidentBlocks<C, kMode>) strip_kernel(const Job<T> job) {
+__global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3) strip_kernel(const Job<T> job) {
 #if FUSEDOPS_TENSOR_CORES
   using S = Strip<C>;
   Pack* const bands = reinterpret_cast<Pack*>(shared_memory());

@@ -132,9 +132,7 @@ def _launch(
     return y, sums
 
 
-def _fits(
-    x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, sums: torch.dtype | None, _: Formula
-) -> bool:
+def _fits(x: Tensor, ref: Tensor | None, dy: Tensor | None, b: Tensor | None, dim: int, sums: Any, _: Formula) -> bool:
     alike = all(t is None or (t.shape, t.dtype) == (x.shape, x.dtype) for t in (ref, dy))
     return alike and sums in (None, x.dtype, torch.float32) and (b is None or is_parameter(b, x, x.shape[dim]))
 

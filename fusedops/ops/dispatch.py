@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedops import _compat, _native
 from fusedops._compat import has_dispatch_mode, is_dynamo_tracing, is_watched
 from fusedops.ops.arguments import ArgumentError
-from fusedops.ops.replay import replayed
+from fusedops.ops.replay import remembered, replayed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Extent = int  # Marks a number that follows from a tensor's size, and so may be symbolic.
@@ -171,7 +171,8 @@ def differentiable(
                 return in_standard_ops(arguments)
         return on_kernels(*arguments)
 
-    without_gradients = replayed(lambda *given: choose(prepare(*given)))
+    checked = remembered(prepare, tensors)
+    without_gradients = replayed(lambda *given: choose(checked(given)))
 
     operator = None
     if _library is not None:
@@ -183,7 +184,7 @@ def differentiable(
         if impl == "cuda" and not is_dynamo_tracing():
             for tensor in given[:tensors] if torch.is_grad_enabled() else ():
                 if getattr(tensor, "requires_grad", False):
-                    return choose(prepare(*given))
+                    return choose(checked(given))
             return without_gradients(*given)
         if impl not in ("cuda", "ref"):
             raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")

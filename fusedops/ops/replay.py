@@ -24,7 +24,7 @@ _MAX_PLANS = 4096
 
 
 # For each function, by signature: a plan as csrc/binding/replay.h describes it.
-_plans: list[dict[bytes, tuple[object, ...] | None]] = []
+_plans: list[dict[bytes, Any]] = []
 
 
 def forget() -> None:
@@ -45,7 +45,7 @@ def _allocator(x: Tensor, like: Tensor) -> Callable[[Tensor], Tensor]:
     if (shape, strides, dtype) == (x.shape, x.stride(), x.dtype):
         return torch.empty_like
     if dtype is x.dtype and strides == tuple(torch.Size(shape[axis + 1 :]).numel() for axis in range(len(shape))):
-        return operator.methodcaller("new_empty", shape)
+        return operator.methodcaller("new_empty", *shape or [()])
     return lambda _: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
@@ -104,3 +104,23 @@ def replayed(function: Function) -> Function:
         return returned
 
     return cast(Function, call)
+
+
+def remembered(prepare: Callable[..., tuple[Any, ...]], tensors: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """For a function that checks its arguments, and returns the first `tensors` of them followed by numbers."""
+    numbers: dict[bytes, tuple[Any, ...]] = {}
+    _plans.append(numbers)
+
+    def call(given: tuple[Any, ...]) -> tuple[Any, ...]:
+        signature = _native.repeat({}, given, None, None)
+        known = numbers.get(signature)
+        if known is not None:
+            return given[:tensors] + known
+        prepared = prepare(*given)
+        if signature is not None and all(map(operator.is_, given[:tensors], prepared)):
+            if len(numbers) >= _MAX_PLANS:
+                numbers.clear()
+            numbers[signature] = prepared[tensors:]
+        return prepared
+
+    return call

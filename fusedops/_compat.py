@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from types import SimpleNamespace
 from typing import Any, Callable, ContextManager
 
@@ -52,7 +53,9 @@ def is_watched() -> object:
 
 
 def is_exporting() -> bool:
-    return bool(getattr(_compiler, "is_exporting", _never)())
+    # In torch 2.7 a strict export tells only the compiler's front end.
+    front_end = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+    return bool(getattr(_compiler, "is_exporting", _never)() or getattr(front_end, "export", False))
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler. Some versions of it would otherwise

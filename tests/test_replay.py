@@ -57,6 +57,24 @@ def test_one_tensor_given_twice_is_not_taken_for_the_rule(place):
     assert results == [[-0.5, 1], [-1, 0.5], [-0.5, 1]]
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_number_given_as_a_tensor_is_read_every_time(place, trained):
+    x, f, gain = (
+        torch.ones(1, 1, 1, 1, device=place, requires_grad=trained),
+        torch.ones(1, 1, device=place),
+        torch.zeros(()),
+    )
+    for value in (2, 3, 4):
+        gain.fill_(value)
+        results = [
+            fusedops.bias_act(x, gain=gain),
+            fusedops.upfirdn2d(x, f, gain=gain),
+            fusedops.filtered_lrelu(x, gain=gain),
+            nvidia.upfirdn2d(x, f, 1, 1, 1, 1, 0, 0, 0, 0, False, gain),
+        ]
+        assert [y.item() for y in results] == [value] * 4
+
+
 def test_plans_do_not_pile_up(place, monkeypatch):
     monkeypatch.setattr(replay, "_MAX_PLANS", 5)
     for gain in range(2, 20):

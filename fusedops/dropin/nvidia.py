@@ -14,7 +14,7 @@ from fusedops.ops.arguments import ArgumentError, as_bias, as_filter, as_paramet
 from fusedops.ops.replay import replayed
 
 
-@replayed
+@replayed(tensors=5)
 def bias_act(
     x: Tensor,
     b: Tensor,
@@ -40,7 +40,7 @@ def bias_act(
     return bias_act_op.evaluate(x, ref, companion(dy, "dy", x), None if from_output else bias, dim, None, formula)[0]
 
 
-@replayed
+@replayed(tensors=2)
 def upfirdn2d(
     x: Tensor,
     f: Tensor,
@@ -68,7 +68,7 @@ def _states(si: Tensor, x: Tensor, sx: int, sy: int, write: bool) -> Tensor | No
     return signs.check(si, x) if si.numel() else None
 
 
-@replayed
+@replayed(tensors=5)
 def filtered_lrelu(
     x: Tensor,
     fu: Tensor,

@@ -15,7 +15,7 @@ from fusedops.ops.arguments import ArgumentError, as_bias, as_parameter, check_i
 from fusedops.ops.replay import replayed
 
 
-@replayed
+@replayed(tensors=3)
 def fused_bias_act(
     input: Tensor, bias: Tensor, refer: Tensor, act: int, grad: int, alpha: float, scale: float
 ) -> Tensor:
@@ -40,7 +40,7 @@ def upfirdn2d(input: Tensor, kernel: Tensor, *geometry: Any) -> Tensor:
     return _upfirdn2d(input, kernel, *geometry)
 
 
-@replayed
+@replayed(tensors=2)
 def _upfirdn2d(
     input: Tensor,
     kernel: Tensor,

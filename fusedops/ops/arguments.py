@@ -35,10 +35,12 @@ def check_input(x: torch.Tensor, name: str = "x") -> None:
 
 
 def check_memory(x: torch.Tensor, name: str) -> None:
+    if is_dynamo_tracing():  # It has already resolved or refused such tensors.
+        return
     if x.layout is not torch.strided or getattr(x, "is_nested", False):
         found = "a nested one" if getattr(x, "is_nested", False) else x.layout
         raise ArgumentTypeError(f"{name} must be a dense tensor, got {found}. Convert it, as with .to_dense().")
-    if not is_dynamo_tracing() and is_negated(x):
+    if is_negated(x):
         raise ArgumentError(f"{name} must hold its values, got a negated view. Convert it with .resolve_neg().")
 
 

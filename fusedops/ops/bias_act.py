@@ -292,7 +292,14 @@ def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float
     return Formula(activation.number, 0, from_output, -1.0 if gain < 0 else 1.0, alpha, gain, as_clamp(clamp), True)
 
 
-_cached_formula = functools.lru_cache(maxsize=256)(make_formula)
+_formulas: dict[tuple[object, ...], Formula] = {}
+
+
+def _new_formula(*options: Any) -> Formula:
+    formula = make_formula(*options)
+    if len(_formulas) < 256 and not any(isinstance(option, Tensor) for option in options):  # A tensor can change.
+        _formulas[options] = formula
+    return formula
 
 
 def bias_act(
@@ -311,7 +318,8 @@ def bias_act(
     `gain` defaults to sqrt(2) for relu, lrelu and swish, and to 1 otherwise. `impl="ref"` forces plain PyTorch.
     The result has the dtype of x.
     """
-    formula = (make_formula if is_dynamo_tracing() else _cached_formula)(act, alpha, gain, clamp)
+    options = (act, alpha, gain, clamp)
+    formula = make_formula(*options) if is_dynamo_tracing() else _formulas.get(options) or _new_formula(*options)
     if b is None and _is_identity(formula) and impl in ("cuda", "ref"):
         check_input(x)
         return x

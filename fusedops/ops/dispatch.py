@@ -77,6 +77,7 @@ def kernel(
     `allocate` makes results just like those of `launch`. Results after the first may be None.
     Callers explain bad arguments. `fits` only keeps a direct call of an operator from leaving its tensors' memory.
     """
+    repeating = replayed(operands.count("Tensor"))
 
     def compute(*arguments: Any) -> Any:
         x = arguments[0]
@@ -112,7 +113,7 @@ def kernel(
         operator = _define(
             name, operands, settings, "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
         )
-        _library.impl(name, as_operator(replayed(compute)), "CompositeExplicitAutograd")
+        _library.impl(name, as_operator(repeating(compute)), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(operator, as_operator(allocate), lib=_library)
 
@@ -135,7 +136,7 @@ def kernel(
         made = operator(*arguments[:-1], *arguments[-1])
         return made if results == 1 else tuple(None if t.dtype is torch.bool else t for t in made)
 
-    return cast(Function, replayed(evaluate))
+    return cast(Function, repeating(evaluate))
 
 
 def differentiable(
@@ -158,13 +159,9 @@ def differentiable(
         with _compat.without_autocast(arguments[0]):
             return reference(*arguments)
 
-    def choose(arguments: tuple[Any, ...]) -> Tensor:
+    def choose(arguments: tuple[Any, ...], watched: object = True) -> Tensor:
         x = arguments[0]
-        if (
-            (is_watched() and _needs_standard_ops())
-            or (type(x) is not Tensor and _is_foreign(x))
-            or not _native.serves(x)
-        ):
+        if (watched and _needs_standard_ops()) or (type(x) is not Tensor and _is_foreign(x)) or not _native.serves(x):
             return in_standard_ops(arguments)
         for f in arguments[filters]:
             if f is not None and f.requires_grad and torch.is_grad_enabled():
@@ -172,7 +169,11 @@ def differentiable(
         return on_kernels(*arguments)
 
     checked = remembered(prepare, tensors)
-    without_gradients = replayed(lambda *given: choose(checked(given)))
+
+    def eager(*given: Any) -> Tensor:
+        return choose(prepare(*given)) if is_watched() else choose(checked(given), False)
+
+    without_gradients = replayed(tensors)(eager)
 
     operator = None
     if _library is not None:
@@ -184,7 +185,7 @@ def differentiable(
         if impl == "cuda" and not is_dynamo_tracing():
             for tensor in given[:tensors] if torch.is_grad_enabled() else ():
                 if getattr(tensor, "requires_grad", False):
-                    return choose(checked(given))
+                    return eager(*given)
             return without_gradients(*given)
         if impl not in ("cuda", "ref"):
             raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")

@@ -81,13 +81,21 @@ def _record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[A
     return returned, _make_plan(arguments, *launches[0], returned) if len(launches) == 1 else None
 
 
-def replayed(function: Function) -> Function:
-    """For a function whose first argument is a tensor, and that returns a new tensor, or a tuple with new tensors.
+def _has_number_in_tensor(arguments: tuple[Any, ...], tensors: int) -> bool:
+    """Such as a gain given as a tensor. A signature does not hold its value."""
+    return any(isinstance(value, Tensor) for value in arguments[tensors:])
+
+
+def replayed(tensors: int) -> Callable[[Function], Function]:
+    """For a function of `tensors` tensors and then numbers, that returns a new tensor or a tuple with new tensors.
 
     It must not read its tensors' values, or write into a result other than by launching. A call is repeated only if it
     made one launch, on nothing but its arguments, results and workspace: so never one that had to copy something.
     """
+    return functools.partial(_replayed, tensors)
 
+
+def _replayed(tensors: int, function: Function) -> Function:
     plans: dict[bytes, tuple[object, ...] | None] = {}
     _plans.append(plans)
 
@@ -98,6 +106,8 @@ def replayed(function: Function) -> Function:
         answer = _native.repeat(plans, arguments, _native.current_device, _native.raw_stream)
         if type(answer) is not bytes:
             return function(*arguments) if answer is None else answer
+        if _has_number_in_tensor(arguments, tensors):
+            return function(*arguments)
         if len(plans) >= _MAX_PLANS:
             plans.clear()
         returned, plans[answer] = _record(function, arguments)
@@ -117,7 +127,8 @@ def remembered(prepare: Callable[..., tuple[Any, ...]], tensors: int) -> Callabl
         if known is not None:
             return given[:tensors] + known
         prepared = prepare(*given)
-        if signature is not None and all(map(operator.is_, given[:tensors], prepared)):
+        unchanged = all(map(operator.is_, given[:tensors], prepared))
+        if signature is not None and unchanged and not _has_number_in_tensor(given, tensors):
             if len(numbers) >= _MAX_PLANS:
                 numbers.clear()
             numbers[signature] = prepared[tensors:]

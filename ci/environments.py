@@ -137,3 +137,7 @@ def tools() -> Path:
 
 def test_tools(name: str) -> Path:
     return _venv(f"pytest-{name}", interpreter(name), _requirements(ROOT / "tests" / "requirements.txt"))
+
+
+def chart_tools() -> Path:
+    return _venv("chart", interpreter("current"), ["matplotlib"])

@@ -13,7 +13,7 @@ def page(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/apex.md"])
 def test_the_examples_run(name, monkeypatch):
     monkeypatch.delenv("FUSEDOPS_STRICT")
     examples = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -151,6 +152,23 @@ def test_filtered_lrelu(kernel_device, monkeypatch, data):
     twin = exact(x)
     linear = op._twin(twin, exact(fu), exact(fd), None, saved, False, settings)[0]
     check(torch.autograd.grad(y, x, dy)[0], torch.autograd.grad(linear, twin, exact(dy))[0], 2 * up / down, dtype)
+
+
+@pytest.mark.parametrize("name", ["bias_act", "upfirdn2d", "filtered_lrelu"])
+def test_more_than_65535_planes(kernel_device, name):
+    def apply(x, b, f, impl):
+        if name == "filtered_lrelu":
+            return fusedops.filtered_lrelu(x, f, f, b, 2, 2, 3, impl=impl)
+        return (
+            fusedops.bias_act(x, b, act="lrelu", impl=impl)
+            if name == "bias_act"
+            else fusedops.filter2d(x, f, impl=impl)
+        )
+
+    inputs = [tensor.to(kernel_device) for tensor in (torch.randn(2, 32800, 1, 2), torch.randn(32800), torch.rand(4))]
+    got = apply(*inputs, "cuda")[:, -300:]
+    x, b, f = map(exact, inputs)
+    check(got, apply(x[:, -300:], b[-300:], f, "ref"), 1, torch.float32)
 
 
 @given(data=st.data())

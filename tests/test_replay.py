@@ -82,6 +82,7 @@ def test_plans_do_not_pile_up(place, monkeypatch):
     assert 0 < max(map(len, replay._plans)) <= 5
 
 
+@pytest.mark.heavy  # Under a sanitizer, Python's count grows with every launch.
 @pytest.mark.parametrize("name", OPS)
 def test_calls_keep_no_tensor_and_leak_no_object(place, name):
     def blocks_after(count):

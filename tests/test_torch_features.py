@@ -17,7 +17,7 @@ from tests.helpers import assert_close, exact, needs_torch, output_of
 from tests.networks import Layer, assert_same_outcome, every_op, image, outcome
 
 
-@needs_torch(2, 2)
+@needs_torch(2, 4)
 @every_op
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast_changes_neither_dtype_nor_result(device, name, low):

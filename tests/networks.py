@@ -62,6 +62,11 @@ class PluginLayer(Layer):
         return _ThroughPlugins.apply(x, self.b, self.f, self.blur)
 
 
+def make_layer(name, device):
+    """`name` is one of OPS, or "plugins"."""
+    return (PluginLayer if name == "plugins" else Layer)(name).to(device)
+
+
 def image(device, batch=2, height=12, dtype=torch.float32):
     return torch.randn(batch, CHANNELS, height, WIDTH).to(device, dtype).requires_grad_()
 

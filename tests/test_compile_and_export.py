@@ -8,7 +8,7 @@ import torch
 import fusedops
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, upfirdn2d
 from tests.helpers import assert_close, needs_torch, output_of
-from tests.networks import OPS, Layer, PluginLayer, assert_same_outcome, every_op, image
+from tests.networks import OPS, Layer, assert_same_outcome, every_op, image, make_layer
 
 pytestmark = pytest.mark.heavy
 
@@ -77,7 +77,7 @@ def test_opcheck(device, name):
 
 @needs_torch(2, 4)
 def test_a_repositorys_wrapper_compiles(device):
-    layer = PluginLayer("").to(device)
+    layer = make_layer("plugins", device)
     assert_same_outcome(compiled(layer, device), layer, image(device))
 
 
@@ -92,17 +92,13 @@ def test_a_compiled_optimizer_step(device):
     assert_close(*results)
 
 
-def make(name, device):
-    return (PluginLayer if name == "plugins" else Layer)(name).to(device).eval()
-
-
 @needs_torch(2, 7)
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", [*OPS, "plugins"])
 def test_an_export_has_only_standard_ops(device, name, strict):
     if name == "plugins" and strict:
         pytest.skip("a strict export keeps the wrapper's own Function")
-    layer, sizes = make(name, device), [{0: torch.export.Dim("batch", max=1000)}]
+    layer, sizes = make_layer(name, device).eval(), [{0: torch.export.Dim("batch", max=1000)}]
     program = torch.export.export(layer, (image(device).detach(),), dynamic_shapes=sizes, strict=strict)
     assert not [node for node in program.graph.nodes if "fusedops" in str(node.target)]
     x = image(device, 3)
@@ -120,7 +116,7 @@ def test_onnx(kernel_device, tmp_path, exporter):
             return tuple(layer(x) for layer in self)
 
     names = [*OPS, "plugins"] if exporter == "dynamo" else OPS
-    network, path = Every(make(name, kernel_device) for name in names), str(tmp_path / "model.onnx")
+    network, path = Every(make_layer(name, kernel_device).eval() for name in names), str(tmp_path / "model.onnx")
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -135,7 +131,7 @@ def test_onnx(kernel_device, tmp_path, exporter):
 def test_traces_load_without_us(kernel_device, tmp_path):
     x = image(kernel_device, 3).detach()
     for name in OPS:
-        layer = make(name, kernel_device)
+        layer = make_layer(name, kernel_device).eval()
         torch.jit.trace(layer, image(kernel_device).detach()).save(str(tmp_path / f"{name}.trace"))
         torch.save((x, layer(x).detach()), str(tmp_path / f"{name}.pair"))
     script = """
@@ -150,5 +146,5 @@ for name in sys.argv[1:]:
 
 
 def test_a_traced_wrapper_records_no_constant(kernel_device):
-    layer, x = make("plugins", kernel_device), image(kernel_device)
+    layer, x = make_layer("plugins", kernel_device).eval(), image(kernel_device)
     assert_close(torch.jit.trace(layer, image(kernel_device), check_trace=False)(x), layer(x))

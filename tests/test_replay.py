@@ -11,7 +11,7 @@ from fusedops.dropin import nvidia
 from fusedops.dropin.apex_modules import amp_c
 from fusedops.ops import replay
 from tests.helpers import LAYOUTS, assert_close, python_objects, random
-from tests.networks import OPS, Layer, PluginLayer, image, outcome
+from tests.networks import OPS, Layer, image, make_layer, outcome
 
 ABSENT = torch.empty(0)
 
@@ -27,7 +27,7 @@ def place(request, kernel_device):
 
 @pytest.mark.parametrize("name", [*OPS, "plugins"])
 def test_a_repeat_equals_a_first_call(place, name):
-    layer = (PluginLayer if name == "plugins" else Layer)(name).to(place)
+    layer = make_layer(name, place)
     outcome(layer, layer, image(place))
     assert any(plan for plans in replay._plans for plan in plans.values())
     x = image(place)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedops import _native
 from fusedops.dropin import sources
 from fusedops.ops import replay
 from tests import host, repositories
@@ -68,6 +69,14 @@ def device(request, monkeypatch):
 @pytest.fixture(params=_KERNELS)
 def kernel_device(request, monkeypatch):
     return _select(request, monkeypatch)
+
+
+@pytest.fixture
+def nothing_is_small(request, monkeypatch):
+    """Tensors of a test's size would otherwise all go to the kernels for small ones."""
+    for name in {"device", "kernel_device"} & set(request.fixturenames):
+        request.getfixturevalue(name)
+    monkeypatch.setattr(_native, "processors", lambda x: 0)
 
 
 @pytest.fixture

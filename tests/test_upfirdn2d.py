@@ -7,13 +7,7 @@ import fusedops
 from fusedops import _native
 from tests.helpers import DTYPES, LAYOUTS, assert_close, derivatives, exact, random
 
-
-@pytest.fixture(autouse=True)
-def _tiles_at_any_size(request, monkeypatch):
-    """Images as small as these would all go to the direct kernel."""
-    for name in {"device", "kernel_device"} & set(request.fixturenames):
-        request.getfixturevalue(name)
-    monkeypatch.setattr(_native, "processors", lambda x: 0)
+pytestmark = pytest.mark.usefixtures("nothing_is_small")
 
 
 def compare(x, f, second_order=False, **options):
@@ -74,6 +68,8 @@ KERNELS = {
     "down-y": ([12, 1], 1, [1, 2]),
     "general": ([5, 7], [3, 2], [2, 1]),
     "general-separable": ([24], 4, 1),
+    "general-sliding": ([7, 5], [1, 2], [2, 1]),
+    "general-tall": ([9, 2], 1, [1, 3]),
     "no-filter": (None, 2, 3),
 }
 
@@ -125,6 +121,21 @@ def test_small_images_and_odd_channels(kernel_device, monkeypatch, kernel, dtype
     x, f = random([2, channels, 19, 13], dtype, kernel_device, layout), random(shape, torch.float32, kernel_device)
     for padding in ([2, 1, 3, 2], [-1, 3, -2, 6]):
         compare(x, f, up=up, down=down, padding=padding, gain=2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", ["general", "general-separable", "general-tall"])
+def test_other_filters_on_small_channels_last_images(kernel_device, monkeypatch, kernel, dtype):
+    monkeypatch.setattr(_native, "processors", lambda x: 100)
+    shape, up, down = KERNELS[kernel]
+    x, f = random([2, 16, 11, 9], dtype, kernel_device, "channels_last"), random(shape, torch.float32, kernel_device)
+    compare(x, f, up=up, down=down, padding=[3, -1, 5, 2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_filter_on_three_channels_last(kernel_device, dtype):
+    x = random([2, 3, 30, 70], dtype, kernel_device, "channels_last")
+    compare(x, random([11, 10], torch.float32, kernel_device), padding=4)
 
 
 @given(data=st.data())

@@ -27,6 +27,8 @@ struct Image {
   Dims size, stride;
 };
 
+inline bool is_channels_last(const Image& image) { return image.stride.c == 1 && image.stride.w > 1; }
+
 struct Filter {
   const void* data;  // Null stands for a single 1.
   bool is_float32;   // Otherwise it has the image's dtype.

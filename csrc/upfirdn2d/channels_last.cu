@@ -106,12 +106,6 @@ __global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T>
   }
 }
 
-template <class T>
-bool has_packed_pixels(const Image& image) {
-  return image.stride.c == 1 && is_pack_aligned(image.data) &&
-         (image.size.c | image.stride.w | image.stride.h | image.stride.n) % kPerPack<T> == 0;
-}
-
 template <class T, class A>
 bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
   using G = Geometry<A>;

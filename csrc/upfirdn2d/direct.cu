@@ -1,5 +1,6 @@
-// upfirdn2d straight from global memory, through the cache. A thread makes four outputs of one column, and neighbouring
-// threads follow the output's order in memory. With no tile to fill, this suits any layout and the smallest images.
+// upfirdn2d straight from global memory, through the cache. A thread makes a few outputs of one column, and
+// neighbouring threads follow the output's order in memory. With no tile to fill, this suits any layout and the
+// smallest images.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
 #include "upfirdn2d/tuned.cuh"
@@ -8,6 +9,7 @@ namespace fusedops {
 inline namespace direct {
 
 constexpr int kThreads = 128, kRows = 4, kMaxStagedTaps = 1024;
+constexpr int64_t kFewThreads = 512;  // For each multiprocessor.
 
 template <class T>
 struct Job {
@@ -88,9 +90,28 @@ __global__ void __launch_bounds__(kThreads) small_filter_kernel(const Job<T> job
   }
 }
 
-// A band's rows are `up` apart, so they use the same taps.
-template <class T, bool kStaged>
-__global__ void __launch_bounds__(kThreads) any_filter_kernel(const Job<T> job) {
+// Neighbouring channels of one pixel, which move in one access. As words: splitting them would wait for the load.
+template <class T, int kChannels>
+struct Pixel {
+  static constexpr int kWords = kChannels * sizeof(T) / 4;
+  Words<kWords> bits;
+
+  __device__ __forceinline__ void get(Real<T>* values) const { unpack<T>(bits, values); }
+  __device__ __forceinline__ void set(const Real<T>* values) { bits = pack<T, kWords>(values); }
+};
+
+template <class T>
+struct Pixel<T, 1> {
+  T value;
+
+  __device__ __forceinline__ void get(Real<T>* values) const { *values = widen(value); }
+  __device__ __forceinline__ void set(const Real<T>* values) { value = narrow<T>(*values); }
+};
+
+// A band's kBand rows are `up` apart, so they use the same taps. To `job`, kChannels channels are one.
+// Without a number of blocks to aim for, ptxas saves registers by waiting for each load in turn.
+template <class T, int kChannels, int kBand, bool kStaged>
+__global__ void __launch_bounds__(kThreads, kChannels > 1 && kBand > 1 ? 4 : 8) any_filter_kernel(const Job<T> job) {
   const int taps_x = job.taps.filter.width, taps_y = job.taps.filter.height, up_x = job.up_x.divisor,
             up_y = job.up_y.divisor;
   Real<T>* const weights = reinterpret_cast<Real<T>*>(shared_memory());
@@ -98,58 +119,72 @@ __global__ void __launch_bounds__(kThreads) any_filter_kernel(const Job<T> job) 
     weights[i] = job.taps.at(i / taps_x, i % taps_x);
   const Place<T> at(job);
   __syncthreads();
-  const int row = job.up_y.quotient(at.band) * up_y * (kRows - 1) + at.band;
+  const int row = job.up_y.quotient(at.band) * up_y * (kBand - 1) + at.band;
   if (!at.real || row >= job.y.height) return;
 
   // The first input column on the image, and the first input row that is on it for the band's last row.
   const int start_x = at.column * job.down_x - job.pad_x, start_y = row * job.down_y - job.pad_y,
-            above = (kRows - 1) * job.down_y;
-  const int left = job.up_x.quotient(greater(start_x, 0) + up_x - 1),
-            end_tap = lesser(taps_x, job.x.width * up_x - start_x);
+            above = (kBand - 1) * job.down_y;
+  const int left = job.up_x.quotient(greater(start_x, 0) + up_x - 1);
   const int top = job.up_y.quotient(greater(start_y + above * up_y, 0) + up_y - 1) - above;
-  const int first_tap = top * up_y - start_y, last_tap = lesser(taps_y, job.x.height * up_y - start_y) - 1;
-  const int rows = last_tap < first_tap ? 0 : job.up_y.quotient(last_tap - first_tap) + 1;
-  const int64_t apart = job.down_y * job.x.stride.h;
-  const T* corner = at.from + (top * job.x.stride.h + left * job.x.stride.w);
-  Real<T> sums[kRows] = {};
-  const auto add = [&](int line, int tap, const T* from, bool checked) {
-    Real<T> in[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i, from += apart)
-      in[i] = !checked || unsigned(top + line + i * job.down_y) < unsigned(job.x.height) ? widen(*from) : 0;
-    const int tap_y = first_tap + line * up_y;
-    const Real<T> weight = kStaged ? weights[tap_y * taps_x + tap] : job.taps.at(tap_y, tap);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) sums[i] += weight * in[i];
+  const int first_x = left * up_x - start_x, first_y = top * up_y - start_y;
+  const auto reach = [](const Divider& up, int first, int end) {
+    return end <= first ? 0 : up.quotient(end - 1 - first) + 1;
   };
-  // Away from the top and the bottom nothing needs checking, and the filter's longer axis is the inner loop.
+  const int columns = reach(job.up_x, first_x, lesser(taps_x, job.x.width * up_x - start_x));
+  const int rows = reach(job.up_y, first_y, lesser(taps_y, job.x.height * up_y - start_y));
+
+  // The filter's longer axis is the inner loop, which loads for kSteps taps before it uses the first.
+  constexpr int kSteps = kChannels > 1 ? 4 : 2;
+  const int tall = taps_y > taps_x, lines = tall ? columns : rows, steps = tall ? rows : columns;
+  const int64_t step = tall ? job.x.stride.h : job.x.stride.w, apart = job.down_y * job.x.stride.h;
+  const int weight_step = tall ? up_y * taps_x : up_x;
   const bool inside = top >= 0 && top + rows + above <= job.x.height;
-  if (inside && taps_y > taps_x) {
+  const T* corner = at.from + (top * job.x.stride.h + left * job.x.stride.w);
+  Real<T> sums[kBand][kChannels] = {};
 #pragma unroll 1
-    for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, corner += job.x.stride.w) {
-      const T* from = corner;
-#pragma unroll 2
-      for (int line = 0; line < rows; ++line, from += job.x.stride.h) add(line, tap, from, false);
-    }
-  } else {
-#pragma unroll 1
-    for (int line = 0; line < rows; ++line, corner += job.x.stride.h) {
-      const T* from = corner;
-      if (inside) {
-#pragma unroll 2
-        for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, from += job.x.stride.w)
-          add(line, tap, from, false);
-      } else {
-#pragma unroll 1
-        for (int tap = left * up_x - start_x; tap < end_tap; tap += up_x, from += job.x.stride.w)
-          add(line, tap, from, true);
+  for (int line = 0; line < lines; ++line, corner += tall ? job.x.stride.w : job.x.stride.h) {
+    const T* from = corner;
+    int tap = first_y * taps_x + first_x + line * (tall ? up_x : up_y * taps_x);
+    const auto add = [&](int done, bool checked) {
+      Pixel<T, kChannels> in[kSteps][kBand] = {};
+#pragma unroll
+      for (int k = 0; k < kSteps; ++k, from += step) {
+        const unsigned height = done + k < steps ? job.x.height : 0;
+#pragma unroll
+        for (int i = 0; i < kBand; ++i) {
+          if (!checked || unsigned(top + (tall ? done + k : line) + i * job.down_y) < height)
+            in[k][i] = *reinterpret_cast<const Pixel<T, kChannels>*>(from + i * apart);
+        }
       }
-    }
+#pragma unroll
+      for (int k = 0; k < kSteps; ++k, tap += weight_step) {
+        const Real<T> weight = checked && done + k >= steps ? 0
+                               : kStaged                    ? weights[tap]
+                                                            : job.taps.at(tap / taps_x, tap % taps_x);
+#pragma unroll
+        for (int i = 0; i < kBand; ++i) {
+          Real<T> values[kChannels];
+          in[k][i].get(values);
+#pragma unroll
+          for (int c = 0; c < kChannels; ++c) sums[i][c] += weight * values[c];
+        }
+      }
+    };
+    int done = 0;
+#pragma unroll 1
+    for (; inside && done + kSteps <= steps; done += kSteps) add(done, false);
+#pragma unroll 1
+    for (; done < steps; done += kSteps) add(done, true);
   }
   T* to = at.to + (row * job.y.stride.h + at.column * job.y.stride.w);
 #pragma unroll
-  for (int i = 0; i < kRows; ++i, to += up_y * job.y.stride.h) {
-    if (row + i * up_y < job.y.height) *to = narrow<T>(job.taps.gain * sums[i]);
+  for (int i = 0; i < kBand; ++i, to += up_y * job.y.stride.h) {
+#pragma unroll
+    for (Real<T>& sum : sums[i]) sum *= job.taps.gain;
+    Pixel<T, kChannels> out;
+    out.set(sums[i]);
+    if (row + i * up_y < job.y.height) *reinterpret_cast<Pixel<T, kChannels>*>(to) = out;
   }
 }
 
@@ -157,7 +192,7 @@ template <class T>
 Status run(void (*kernel)(Job<T>), const Upfirdn2dParams& p, int64_t bands, int phase_y, int first_y,
            size_t shared_bytes, Stream stream) {
   const Dims& size = p.y.size;
-  const int64_t inner = is_channels_last(p.y) ? size.c : 1;
+  const int64_t inner = p.y.stride.c < p.y.stride.w ? size.c : 1;
   const Job<T> job = {Planes<T>(p.y),
                       Planes<T>(p.x),
                       Taps<T>(p.filter, p.flip, p.gain),
@@ -199,10 +234,22 @@ bool try_direct(const Upfirdn2dParams& params, Stream stream, Status& status) {
 Status run_direct(const Upfirdn2dParams& params, Stream stream) {
   return with_dtype(params.dtype, [&](auto element) {
     using T = decltype(element);
-    const int64_t bands = ceil_div(params.y.size.h, kRows * params.up_y) * params.up_y;
+    const Dims& size = params.y.size;
+    const int64_t bands = ceil_div(size.h, kRows * params.up_y) * params.up_y;
     const int taps = params.filter.width * params.filter.height;
-    if (taps > kMaxStagedTaps) return run<T>(any_filter_kernel<T, false>, params, bands, 0, 0, 0, stream);
-    return run<T>(any_filter_kernel<T, true>, params, bands, 0, 0, taps * sizeof(Real<T>), stream);
+    if (taps > kMaxStagedTaps) return run<T>(any_filter_kernel<T, 1, kRows, false>, params, bands, 0, 0, 0, stream);
+    const size_t shared = taps * sizeof(Real<T>);
+    if (!has_packed_pixels<T>(params.x) || !has_packed_pixels<T>(params.y)) {
+      return run<T>(any_filter_kernel<T, 1, kRows, true>, params, bands, 0, 0, shared, stream);
+    }
+    constexpr int kChannels = kPerPack<Real<T>>;
+    Upfirdn2dParams grouped = params;
+    grouped.y.size.c /= kChannels;
+    grouped.y.stride.c = grouped.x.stride.c = kChannels;
+    // Too few threads would each wait for their own instructions, so then a band is one row.
+    return size.n * grouped.y.size.c * size.w * bands < kFewThreads * params.processors
+               ? run<T>(any_filter_kernel<T, kChannels, 1, true>, grouped, size.h, 0, 0, shared, stream)
+               : run<T>(any_filter_kernel<T, kChannels, kRows, true>, grouped, bands, 0, 0, shared, stream);
   });
 }
 

@@ -23,8 +23,55 @@ struct Resampling {
     tap = input * up.divisor - position;
   }
 
+  // How many inputs such an output meets.
+  __device__ __forceinline__ int reach(int tap) const { return up.quotient(taps - tap + up.divisor - 1); }
+
   int64_t inputs(int64_t outputs) const { return ((outputs - 1) * down + taps + up.divisor - 2) / up.divisor + 1; }
 };
+
+// The inputs that an output meets along one axis, and how far apart they and their weights are.
+struct Walk {
+  int count, input, weight;
+};
+
+// For outputs whose inputs start `apart` from each other.
+template <class S>
+__device__ __forceinline__ void add_apart(Real<S> (&sums)[kShared], const S* corner, const Real<S>* weights,
+                                          const Walk& outer, const Walk& inner, int apart) {
+#pragma unroll 1
+  for (int j = 0; j < outer.count; ++j, corner += outer.input, weights += outer.weight) {
+#pragma unroll 4
+    for (int k = 0; k < inner.count; ++k) {
+      const S* const in = corner + k * inner.input;
+#pragma unroll
+      for (int i = 0; i < kShared; ++i) sums[i] += weights[k * inner.weight] * widen(in[i * apart]);
+    }
+  }
+}
+
+// For outputs whose inputs start one step of `inner` from each other, so that each step needs only one new input.
+template <class S>
+__device__ __forceinline__ void add_sliding(Real<S> (&sums)[kShared], const S* corner, const Real<S>* weights,
+                                            const Walk& outer, const Walk& inner) {
+#pragma unroll 1
+  for (int j = 0; j < outer.count; ++j, corner += outer.input, weights += outer.weight) {
+    const S* in = corner;
+    const Real<S>* weight = weights;
+    Real<S> window[kShared];
+#pragma unroll
+    for (int i = 0; i < kShared - 1; ++i, in += inner.input) window[i] = widen(*in);
+#pragma unroll 1
+    for (int left = inner.count; left > 0; left -= kShared) {
+#pragma unroll
+      for (int k = 0; k < kShared; ++k, in += inner.input, weight += inner.weight) {
+        if (k >= left) break;
+        window[(k + kShared - 1) % kShared] = widen(*in);
+#pragma unroll
+        for (int i = 0; i < kShared; ++i) sums[i] += *weight * window[(k + i) % kShared];
+      }
+    }
+  }
+}
 
 // Computes `rows` x `columns` outputs from a tile in shared memory and hands them to emit(row, column, value).
 // Output 0 lies `offset` upsampled pixels after input 0. The tile must reach to a multiple of kShared * up rows.
@@ -41,15 +88,15 @@ __device__ __forceinline__ void resample(const S* tile, int pitch, const Real<S>
     x.start(column * x.down + offset_x, input_x, first_tap);
     y.start(row * y.down + offset_y, input_y, tap_y);
     Real<S> sums[kShared] = {};
-#pragma unroll 1
-    for (const S* line = tile + input_y * pitch + input_x; tap_y < y.taps; tap_y += up_y, line += pitch) {
-      const Real<S>* const line_weights = weights + tap_y * x.taps;
-      const S* in = line;
-#pragma unroll 4
-      for (int tap = first_tap; tap < x.taps; tap += up_x, ++in) {
-#pragma unroll
-        for (int i = 0; i < kShared; ++i) sums[i] += line_weights[tap] * widen(in[i * apart]);
-      }
+    const S* const corner = tile + input_y * pitch + input_x;
+    const Real<S>* const first_weight = weights + tap_y * x.taps + first_tap;
+    const Walk across = {x.reach(first_tap), 1, up_x}, along = {y.reach(tap_y), pitch, up_y * x.taps};
+    if (y.down == 1 && y.taps > up_y) {
+      add_sliding(sums, corner, first_weight, across, along);
+    } else if (y.taps > x.taps) {
+      add_apart(sums, corner, first_weight, across, along, apart);
+    } else {
+      add_apart(sums, corner, first_weight, along, across, apart);
     }
 #pragma unroll
     for (int i = 0; i < kShared; ++i) emit(row + i * up_y, column, sums[i]);

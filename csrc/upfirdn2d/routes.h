@@ -6,8 +6,6 @@
 
 namespace fusedops {
 
-inline bool is_channels_last(const Image& image) { return image.stride.c == 1 && image.stride.w > 1; }
-
 bool try_channels_last(const Upfirdn2dParams& params, Stream stream, Status& status);
 bool try_direct(const Upfirdn2dParams& params, Stream stream, Status& status);
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status);

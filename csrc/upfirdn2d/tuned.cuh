@@ -12,6 +12,12 @@ bool axes_accept(const Upfirdn2dParams& params) {
          Y::accepts(params.up_y, params.down_y, params.filter.height);
 }
 
+template <class T>
+bool has_packed_pixels(const Image& image) {
+  return image.stride.c == 1 && is_pack_aligned(image.data) &&
+         (image.size.c | image.stride.w | image.stride.h | image.stride.n) % kPerPack<T> == 0;
+}
+
 // Tuned kernels exist for the types that are computed in float32. Returns what `body` returns, or false for float64.
 template <class Body>
 bool with_tuned_dtype(DType dtype, Body body) {

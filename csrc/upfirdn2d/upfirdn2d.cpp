@@ -17,7 +17,10 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
   Status status = nullptr;
   if (!single_tap && try_channels_last(params, stream, status)) return status;
   if (!single_tap && (tiny || channels_last) && try_direct(params, stream, status)) return status;
-  if (channels_last) return run_direct(params, stream);
+  // A tile of channels-last pixels is filled an element at a time. Only a very large filter on few channels repays
+  // that.
+  const bool heavy = params.filter.width * params.filter.height > 100 * params.up_x * params.up_y && out.c < 4;
+  if (channels_last && !heavy) return run_direct(params, stream);
   return !single_tap && try_planar(params, stream, status) ? status : run_general(params, stream);
 }
 

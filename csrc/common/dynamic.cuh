@@ -17,18 +17,18 @@ __device__ __forceinline__ void with_storage(DType dtype, Body body) {
 
 template <class R>
 __device__ __forceinline__ R load_any(const void* data, DType dtype, int64_t index) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
-  if (dtype == DType::kFloat16) return widen(static_cast<const Half*>(data)[index]);
-  if (dtype == DType::kBFloat16) return widen(static_cast<const BFloat16*>(data)[index]);
-  return static_cast<R>(static_cast<const double*>(data)[index]);
+  R value;
+  with_storage<double>(
+      dtype, [&](auto element) { value = static_cast<R>(widen(static_cast<const decltype(element)*>(data)[index])); });
+  return value;
 }
 
 template <class R>
 __device__ __forceinline__ void store_any(void* data, DType dtype, int64_t index, R value) {
-  if (dtype == DType::kFloat32) static_cast<float*>(data)[index] = static_cast<float>(value);
-  if (dtype == DType::kFloat16) static_cast<Half*>(data)[index] = narrow<Half>(static_cast<float>(value));
-  if (dtype == DType::kBFloat16) static_cast<BFloat16*>(data)[index] = narrow<BFloat16>(static_cast<float>(value));
-  if (dtype == DType::kFloat64) static_cast<double*>(data)[index] = value;
+  with_storage<double>(dtype, [&](auto element) {
+    using T = decltype(element);
+    static_cast<T*>(data)[index] = narrow<T>(static_cast<Real<T>>(value));
+  });
 }
 
 // What storing the value and loading it again would give.

@@ -39,39 +39,40 @@ struct Held {
 
 // The sums of dw and db leave room for few threads, so each fetches its next row early where its registers allow.
 // It then keeps its weights in shared memory: loaded from global memory, they would queue behind that row.
-template <class T, int kPacks>
-constexpr bool kFetchesEarly = kPacks * kPerPack<T> <= 16;
+template <class P>
+constexpr bool kFetchesEarly = P::kPacks * P::kCount <= 16;
 
-template <class T, int kPacks, bool kFromOutput>
+template <class P, bool kFromOutput>
 __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
-  constexpr int kCount = kPerPack<T>;
-  constexpr bool kEarly = kFetchesEarly<T, kPacks>;
+  using T = typename P::T;
+  constexpr int kPacks = P::kPacks, kCount = P::kCount;
+  constexpr bool kEarly = kFetchesEarly<P>;
   const Params& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot), width = static_cast<int>(p.shape.width);
   const float share = 1.f / width;
   slot += blockIdx.x * job.group.quotient(blockDim.x);
-  const auto packs_in = [&](int64_t row) { return row < p.shape.rows ? width / kCount : 0; };
+  const auto place = [&](int i) { return P{lane + i * group, width}; };
   const auto fetch = [&](int64_t row) {
-    const int packs = packs_in(row);
+    const bool real = row < p.shape.rows;
     Held<kPacks> held = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (lane + i * group >= packs) continue;
-      held.z[i] = load_read_only(static_cast<const Pack*>(p.z.data) + row * packs + lane + i * group);
-      held.dy[i] = load_read_only(static_cast<const Pack*>(p.dy.data) + row * packs + lane + i * group);
+      if (!real || !place(i).exists()) continue;
+      held.z[i] = place(i).load(static_cast<const T*>(p.z.data) + row * width);
+      held.dy[i] = place(i).load(static_cast<const T*>(p.dy.data) + row * width);
     }
-    if (packs && p.mean) held.mean = static_cast<const float*>(p.mean)[row];
-    if (packs) held.invvar = static_cast<const float*>(p.invvar)[row];
+    if (real && p.mean) held.mean = static_cast<const float*>(p.mean)[row];
+    if (real) held.invvar = static_cast<const float*>(p.invvar)[row];
     return held;
   };
 
   Pack* const kept = reinterpret_cast<Pack*>(shared_memory() + kReduceBytes<float, 2>) + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (!kEarly || lane + i * group >= width / kCount) break;
+    if (!kEarly || !place(i).exists()) break;
     float w[kCount];
-    load_parameters<T>(p.weight, lane + i * group, 1, w);
+    place(i).load_parameters(p.weight, 1, w);
 #pragma unroll
     for (int e = 0; e < kCount; e += 4) kept[(i * kCount + e) / 4 * blockDim.x] = pack<float>(w + e);
   }
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   if (kEarly) next = fetch(slot);
 #pragma unroll 1
   for (int64_t row = slot; row - slot < p.shape.rows; row += job.slots) {
-    const int packs = packs_in(row);
+    const bool real = row < p.shape.rows;
     const Held<kPacks> held = kEarly ? next : fetch(row);
     if (kEarly) next = fetch(row + job.slots);
     // Unpacking twice takes fewer registers than keeping the values across the reduction.
@@ -91,18 +92,18 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
       unpack<T>(held.dy[i], g);
 #pragma unroll
       for (int e = 0; kEarly && e < kCount; e += 4) unpack<float>(Pack(kept[(i * kCount + e) / 4 * blockDim.x]), w + e);
-      if (!kEarly) load_parameters<T>(p.weight, lane + i * group, 1, w);
-      if (kFromOutput) load_parameters<T>(p.bias, lane + i * group, 0, b);
+      if (!kEarly) place(i).load_parameters(p.weight, 1, w);
+      if (kFromOutput) place(i).load_parameters(p.bias, 0, b);
 #pragma unroll
       for (int e = 0; e < kCount; ++e) {
         const float h = kFromOutput ? (z[e] - b[e]) * inverse_weight(p, w[e]) : (z[e] - held.mean) * held.invvar;
-        visit(e, g[e], g[e] * w[e], h);
+        visit(e, g[e], g[e] * w[e], place(i).has(e) ? h : 0.f);
       }
     };
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (lane + i * group >= packs) break;
+      if (!real || !place(i).exists()) break;
       for_pack(i, [&](int e, float g, float a, float h) {
         sums[0] += a, sums[1] += a * h, dw[i][e] += g * h, db[i][e] += g;
       });
@@ -111,21 +112,20 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
     const float shift = p.rms ? 0.f : sums[0] * share, tilt = sums[1] * share;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (lane + i * group >= packs) break;
+      if (!real || !place(i).exists()) break;
       float dx[kCount];
       for_pack(i, [&](int e, float, float a, float h) { dx[e] = held.invvar * (a - shift - h * tilt); });
-      static_cast<Pack*>(p.dx.data)[row * packs + lane + i * group] = pack<T>(dx);
+      place(i).store(static_cast<T*>(p.dx.data) + row * width, dx);
     }
   }
 
   if (!p.workspace) return;
-  Pack* const partials = static_cast<Pack*>(p.workspace) + int64_t{slot} * width / 2;
+  float* const partials = static_cast<float*>(p.workspace) + int64_t{slot} * 2 * width;
 #pragma unroll
-  for (int i = 0; i < kPacks * kCount / 4; ++i) {
-    const int held = i * 4 / kCount, part = i * 4 % kCount, column = (lane + held * group) * kCount + part;
-    if (column >= width) break;
-    partials[column / 4] = pack<float>(dw[held] + part);
-    partials[(width + column) / 4] = pack<float>(db[held] + part);
+  for (int i = 0; i < kPacks; ++i) {
+    if (!place(i).exists()) break;
+    place(i).store(partials, dw[i]);
+    place(i).store(partials + width, db[i]);
   }
 }
 
@@ -229,15 +229,12 @@ Status run(const Params& params, Stream stream) {
   const NormShape& shape = params.shape;
   Job job = {params, Divider(1), slot_count(shape)};
   Status status = nullptr;
-  const auto packed = [&](auto element, auto packs) {
-    using T = decltype(element);
-    const Groups groups(shape.width / kPerPack<T>, packs);
+  const auto packed = [&](auto groups) {
+    using P = typename decltype(groups)::Packs;
     job.group = Divider(groups.threads);
-    constexpr int kPacks = decltype(packs)::value;
-    const auto kernel = params.z_is_output ? packed_kernel<T, kPacks, true> : packed_kernel<T, kPacks, false>;
+    const auto kernel = params.z_is_output ? packed_kernel<P, true> : packed_kernel<P, false>;
     const int threads = groups.threads * groups.per_block;
-    const size_t shared =
-        kReduceBytes<float, 2> + kFetchesEarly<T, kPacks> * threads * kPacks * kPerPack<T> * sizeof(float);
+    const size_t shared = kReduceBytes<float, 2> + kFetchesEarly<P> * threads * P::kPacks * P::kCount * sizeof(float);
     const int blocks = lesser(job.slots / groups.per_block, resident_blocks(kernel, threads, shared));
     job.slots = blocks * groups.per_block;
     status = launch(kernel, blocks, threads, shared, stream, job);

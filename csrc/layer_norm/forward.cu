@@ -9,21 +9,22 @@ struct Job {
   Divider group;
 };
 
-template <class T, int kPacks>
-__global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
-  constexpr int kCount = kPerPack<T>;
+template <class P>
+__global__ void __launch_bounds__(kMaxGroup, 2) packed_kernel(const Job job) {
+  using T = typename P::T;
+  constexpr int kPacks = P::kPacks, kCount = P::kCount;
   const LayerNormParams& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot);
   const int64_t row = int64_t{blockIdx.x} * job.group.quotient(blockDim.x) + slot;
-  const int packs = row < p.shape.rows ? static_cast<int>(p.shape.width) / kCount : 0;
+  const int width = row < p.shape.rows ? static_cast<int>(p.shape.width) : 0;
   const float share = 1.f / static_cast<int>(p.shape.width);
 
   Pack loaded[kPacks] = {};
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (lane + i * group < packs)
-      loaded[i] = load_read_only(static_cast<const Pack*>(p.x.data) + row * packs + lane + i * group);
+    const P place = {lane + i * group, width};
+    if (place.exists()) loaded[i] = place.load(static_cast<const T*>(p.x.data) + row * width);
   }
   float x[kPacks][kCount], sum[1] = {}, squares[1] = {};
 #pragma unroll
@@ -36,25 +37,29 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   const float mean = sum[0] * share;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (lane + i * group >= packs) break;
+    const P place = {lane + i * group, width};
+    if (!place.exists()) break;
 #pragma unroll
-    for (float& value : x[i]) value -= mean, squares[0] += value * value;
+    for (int e = 0; e < kCount; ++e) {
+      x[i][e] = place.has(e) ? x[i][e] - mean : 0.f;
+      squares[0] += x[i][e] * x[i][e];
+    }
   }
   reduce(squares, group);
   const float invvar = 1 / sqrtf(squares[0] * share + static_cast<float>(p.eps));
 
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const int index = lane + i * group;
-    if (index >= packs) break;
+    const P place = {lane + i * group, width};
+    if (!place.exists()) break;
     float w[kCount], b[kCount];
-    load_parameters<T>(p.weight, index, 1, w);
-    load_parameters<T>(p.bias, index, 0, b);
+    place.load_parameters(p.weight, 1, w);
+    place.load_parameters(p.bias, 0, b);
 #pragma unroll
     for (int e = 0; e < kCount; ++e) x[i][e] = x[i][e] * invvar * w[e] + b[e];
-    static_cast<Pack*>(p.y.data)[row * packs + index] = pack<T>(x[i]);
+    place.store(static_cast<T*>(p.y.data) + row * width, x[i]);
   }
-  if (lane || !packs) return;
+  if (lane || !width) return;
   static_cast<float*>(p.invvar)[row] = invvar;
   if (p.mean) static_cast<float*>(p.mean)[row] = mean;
 }
@@ -104,11 +109,9 @@ __global__ void __launch_bounds__(kMaxGroup, sizeof(R) == 4 ? 2 : 1) any_kernel(
 Status layer_norm(const LayerNormParams& params, Stream stream) {
   const NormShape& shape = params.shape;
   Status status = nullptr;
-  const auto packed = [&](auto element, auto packs) {
-    using T = decltype(element);
-    const Groups groups(shape.width / kPerPack<T>, packs);
+  const auto packed = [&](auto groups) {
     status =
-        launch(packed_kernel<T, decltype(packs)::value>, ceil_div(shape.rows, groups.per_block),
+        launch(packed_kernel<typename decltype(groups)::Packs>, ceil_div(shape.rows, groups.per_block),
                groups.threads * groups.per_block, kReduceBytes<float, 1>, stream, Job{params, Divider(groups.threads)});
   };
   if (!shape.is_float64 &&

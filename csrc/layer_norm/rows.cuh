@@ -1,12 +1,11 @@
 // How the forward and backward kernels lay threads over rows.
 //
 // A packed kernel holds a row in the registers of a group of threads, and so reads it once. It needs one 16-bit or
-// float32 dtype and aligned rows that fit. Anything else gets a block per row, which reads the row again from the
+// float32 dtype and rows that fit. Anything else gets a block per row, which reads the row again from the
 // cache.
 #pragma once
 
 #include <initializer_list>
-#include <type_traits>
 
 #include "common/dynamic.cuh"
 #include "common/reduce.cuh"
@@ -16,51 +15,89 @@ namespace fusedops {
 
 constexpr int kMaxGroup = 512;
 
+// Which elements of a row make up the pack that a thread holds. In an aligned row they are neighbours. Otherwise they
+// are a warp apart, so that a warp's lanes still read and write neighbours.
+template <class Element, int kPackCount, bool kIsAligned>
+struct Packing {
+  using T = Element;
+  static constexpr int kPacks = kPackCount, kCount = kPerPack<T>, kStep = kIsAligned ? 1 : kWarp;
+  static constexpr bool kAligned = kIsAligned;
+  int index, width;
+
+  static int64_t packs_in(int64_t width) { return ceil_div(width, kCount * kStep) * kStep; }
+
+  __device__ __forceinline__ int first() const { return (index & -kStep) * kCount + (index & (kStep - 1)); }
+  __device__ __forceinline__ bool exists() const { return kAligned ? index < width / kCount : first() < width; }
+  // For a pack that exists. The elements that it lacks are read as zeros.
+  __device__ __forceinline__ bool has(int element) const { return kAligned || element * kStep < width - first(); }
+
+  // `part` counts the packs of S that it takes to hold as many elements.
+  template <class S>
+  __device__ __forceinline__ Pack load(const S* row, int part = 0) const {
+    if constexpr (kAligned) {
+      return load_read_only(reinterpret_cast<const Pack*>(row) + index * (kCount / kPerPack<S>)+part);
+    } else {
+      const int start = first() + part * kPerPack<S> * kStep;
+      return gather(row + start, kStep, 0, ceil_div(width - start, kStep));
+    }
+  }
+
+  template <class S>
+  __device__ __forceinline__ void store(S* row, const float (&values)[kCount]) const {
+#pragma unroll
+    for (int e = 0; e < kCount; e += kAligned ? kPerPack<S> : 1) {
+      if constexpr (kAligned)
+        reinterpret_cast<Pack*>(row)[index * (kCount / kPerPack<S>)+e / kPerPack<S>] = pack<S>(values + e);
+      if (!kAligned && has(e)) (row + first())[e * kStep] = narrow<S>(values[e]);
+    }
+  }
+
+  __device__ __forceinline__ void load_parameters(const Array& array, float absent, float (&out)[kCount]) const {
+    if (!array.data) {
+#pragma unroll
+      for (float& value : out) value = absent;
+    } else if (array.dtype == DType::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kCount / 4; ++i) unpack<float>(load(static_cast<const float*>(array.data), i), out + 4 * i);
+    } else {
+      unpack<T>(load(static_cast<const T*>(array.data)), out);
+    }
+  }
+};
+
+template <class P>
 struct Groups {
+  using Packs = P;
   int threads, per_block;
 
-  Groups(int64_t packs, int packs_per_thread)
-      : threads(static_cast<int>(round_up(ceil_div(packs, packs_per_thread), kWarp))),
+  explicit Groups(int64_t width)
+      : threads(static_cast<int>(round_up(ceil_div(P::packs_in(width), P::kPacks), kWarp))),
         per_block(greater(1, 128 / threads)) {}
 };
 
-// Calls body(T{}, packs per thread) and returns true if a packed kernel fits. Parameters may be float32 or T.
+// Calls `body` with the Groups of a packed kernel and returns true, if one fits. Parameters may be float32 or T.
 // A thread holds two packs of a row of up to `short_row` packs, and four of a longer one.
 template <class Body>
 bool try_packed(int64_t width, std::initializer_list<Array> matrices, std::initializer_list<Array> parameters,
                 int short_row, Body body) {
   const DType dtype = matrices.begin()->dtype;
-  const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8, packs = width / per_pack;
-  bool fits = dtype != DType::kFloat64 && width % per_pack == 0 && packs <= 4 * kMaxGroup;
-  for (const Array& array : matrices) fits &= array.dtype == dtype && is_pack_aligned(array.data);
+  const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8, packs = ceil_div(width, per_pack);
+  bool fits = dtype != DType::kFloat64 && packs <= 4 * kMaxGroup, aligned = width % per_pack == 0;
+  for (const Array& array : matrices) fits &= array.dtype == dtype, aligned &= is_pack_aligned(array.data);
   for (const Array& array : parameters) {
-    fits &= !array.data || ((array.dtype == dtype || array.dtype == DType::kFloat32) && is_pack_aligned(array.data));
+    fits &= !array.data || array.dtype == dtype || array.dtype == DType::kFloat32;
+    aligned &= is_pack_aligned(array.data);
   }
   const auto with_packs = [&](auto element) {
-    if (packs <= short_row) return body(element, std::integral_constant<int, 2>{});
-    return body(element, std::integral_constant<int, 4>{});
+    using T = decltype(element);
+    if (packs <= short_row)
+      return aligned ? body(Groups<Packing<T, 2, true>>(width)) : body(Groups<Packing<T, 2, false>>(width));
+    return aligned ? body(Groups<Packing<T, 4, true>>(width)) : body(Groups<Packing<T, 4, false>>(width));
   };
   if (fits && dtype == DType::kFloat16) with_packs(Half{});
   if (fits && dtype == DType::kBFloat16) with_packs(BFloat16{});
   if (fits && dtype == DType::kFloat32) with_packs(float{});
   return fits;
-}
-
-// The weights or biases that go with pack `index` of a row.
-template <class T>
-__device__ __forceinline__ void load_parameters(const Array& array, int index, float absent,
-                                                float (&out)[kPerPack<T>]) {
-  const Pack* const packs = static_cast<const Pack*>(array.data);
-  if (!packs) {
-#pragma unroll
-    for (float& value : out) value = absent;
-  } else if (array.dtype == DType::kFloat32) {
-#pragma unroll
-    for (int i = 0; i < kPerPack<T> / 4; ++i)
-      unpack<float>(load_read_only(packs + index * (kPerPack<T> / 4) + i), out + 4 * i);
-  } else {
-    unpack<T>(load_read_only(packs + index), out);
-  }
 }
 
 // The other kernels move kBatch elements at a time, so that the dtype is looked at once and the loads overlap.

@@ -68,10 +68,13 @@ class FusedAdam(FusedOptimizer):
                     self.state[p]["steps_behind"] = group["step"] - step
         self._place_counters(group)
 
-    def _has_master(self, p: Tensor) -> bool:
-        if self.master_weights and p.element_size() == 2 and "master_param" not in self.state[p]:
-            self.state[p]["master_param"] = p.detach().float()
-        return "master_param" in self.state[p]
+    def _kinds(self, parameters: list[Tensor]) -> list[tuple[bool, int | None]]:
+        """Whether each has a master weight, which is made here if it is due, and how many steps it is behind."""
+        states = [self.state[p] for p in parameters]
+        for p, state in zip(parameters, states) if self.master_weights else ():
+            if p.element_size() == 2 and "master_param" not in state:
+                state["master_param"] = p.detach().float()
+        return [("master_param" in state, state.get("steps_behind")) for state in states]
 
     def _update(self, work: list[tuple[Group, list[Tensor]]]) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -83,7 +86,7 @@ class FusedAdam(FusedOptimizer):
             else:
                 group["step"] += 1
             decoupled = group.get("decoupled_weight_decay", self.adam_w_mode)  # torch's name for it
-            for bucket in buckets(parameters, lambda p: (self._has_master(p), self.state[p].get("steps_behind"))):
+            for bucket in buckets(parameters, self._kinds(parameters)):
                 state = self.state[bucket[0]]
                 names = ["exp_avg", "exp_avg_sq", *(["master_param"] if "master_param" in state else [])]
                 step = group["step"] - state["steps_behind"] if "steps_behind" in state else group["step"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Callable, Dict, Hashable, Iterable
 
 import torch
@@ -17,11 +17,14 @@ from fusedops.ops.multi_tensor.rules import Moments
 Group = Dict[str, Any]
 
 
-def buckets(parameters: Iterable[Tensor], key: Callable[[Tensor], Hashable] = lambda p: None) -> list[list[Tensor]]:
-    """Split into lists that one call can take. float64 goes apart, so that the rest keep their kernel."""
+def buckets(parameters: list[Tensor], kinds: Iterable[Hashable] = repeat(None)) -> list[list[Tensor]]:
+    """Split by kind into lists that one call can take. float64 goes apart, so that the rest keep their kernel."""
+    keys = [(p.device, p.dtype is torch.float64, kind) for p, kind in zip(parameters, kinds)]
+    if keys and keys.count(keys[0]) == len(keys):
+        return [parameters]
     found: dict[Hashable, list[Tensor]] = {}
-    for p in parameters:
-        found.setdefault((p.device, p.dtype is torch.float64, key(p)), []).append(p)
+    for p, key in zip(parameters, keys):
+        found.setdefault(key, []).append(p)
     return list(found.values())
 
 
@@ -89,8 +92,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _states(self, parameters: list[Tensor], *names: str) -> list[list[Tensor]]:
         """One list per name. A state starts at zero, in float32 or the parameter's wider dtype."""
         states = [self.state[p] for p in parameters]
-        for p, state in zip(parameters, states):
-            for name in names:
+        for name in names:
+            for p, state in zip(parameters, states):
                 if name not in state:
                     state[name] = torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
         return [[state[name] for state in states] for name in names]

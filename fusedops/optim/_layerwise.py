@@ -107,7 +107,7 @@ class FusedNovoGrad(FusedOptimizer):
                 group["exp_avg_sq"] = [self._unstarted(members) for members in kinds]
             for members, running in zip(kinds, group["exp_avg_sq"]):
                 position = {p: at for at, p in enumerate(members)}
-                for bucket in buckets(p for p in members if p.grad is not None):
+                for bucket in buckets([p for p in members if p.grad is not None]):
                     places: Any = slice(None) if len(bucket) == len(members) else [position[p] for p in bucket]
                     fresh = measure(rules.Norm(largest=largest), [gradients(bucket)])[0].to(running)
                     start = torch.zeros_like(fresh) if group["init_zero"] else fresh

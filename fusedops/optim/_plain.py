@@ -46,7 +46,7 @@ class FusedSGD(FusedOptimizer):
     def _update(self, work: list[tuple[Group, list[Tensor]]]) -> None:
         for group, parameters in work:
             options = [group[name] for name in ("weight_decay", "momentum", "dampening", "nesterov")]
-            for bucket in buckets(parameters, lambda p: "momentum_buffer" in self.state[p]):
+            for bucket in buckets(parameters, ["momentum_buffer" in self.state[p] for p in parameters]):
                 first_run = "momentum_buffer" not in self.state[bucket[0]]
                 rule = rules.Sgd._make([group["lr"], 1.0, *options, first_run, self.wd_after_momentum, False])
                 # Without momentum the third list is not touched, and needs no memory of its own.

@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import fusedops
+from fusedops import _native
 from tests.helpers import DTYPES, LAYOUTS, TOLERANCE, assert_close, derivatives, exact, random
+
+pytestmark = pytest.mark.usefixtures("nothing_is_small")
 
 ROOT_2 = math.sqrt(2)
 # torch's own functions and the documented default gains: nothing here comes from the package.
@@ -79,6 +82,20 @@ def test_any_shape_and_axis(kernel_device, data):
     got = torch.autograd.grad(y, [tensor for tensor in (x, b) if tensor is not None], dy)
     for ours, theirs in zip([y, *got], [want, *torch.autograd.grad(want, want_inputs, exact(dy))]):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("act", FUNCTIONS)
+def test_small_tensors(kernel_device, monkeypatch, act, dtype):
+    monkeypatch.setattr(_native, "processors", lambda x: 1)
+    for shape, layout, bias_dtype in [
+        ((3, 5, 7, 11), "contiguous", dtype),
+        ((2, 9, 8, 4), "channels_last", torch.float32),
+        ((1, 1), "misaligned", dtype),
+    ]:
+        x = random(shape, dtype, kernel_device, layout)
+        compare(x, random(shape[1:2], bias_dtype, kernel_device), act=act, clamp=0.7)
+        compare(x, None, act=act)
 
 
 def test_one_axis_and_no_axes(device):

@@ -16,7 +16,7 @@ from tests.helpers import LAYOUTS, TOLERANCE, assert_close, derivatives, exact, 
 ABSENT = torch.empty(0)
 HALF, BRAIN, SINGLE, DOUBLE = TOLERANCE
 
-# up, shape of fu, down, shape of fd: the stock layers, their transposes, and then the general path.
+# up, shape of fu, down, shape of fd: the stock layers and their transposes, other fused ones, then the general path.
 FUSED = {
     "2-2": (2, [12], 2, [12]),
     "4-2": (4, [24], 2, [12]),
@@ -25,9 +25,25 @@ FUSED = {
     "4-radial": (4, [24], 2, [12, 12]),
     "radial-2": (2, [12, 12], 2, [12]),
     "radial-4": (2, [12, 12], 4, [24]),
+    "up-only": (2, [12], 1, None),
+    "down-only": (1, [1, 1], 2, [12]),
 }
+
+
+def resized(shape, taps):
+    return shape and [max(side * taps // 6, 1) for side in shape]
+
+
+FUSED.update(
+    {
+        f"{name}-{taps}-taps": (up, resized(fu, taps), down, resized(fd, taps))
+        for name, (up, fu, down, fd) in FUSED.items()
+        for taps in (4, 8)
+    }
+)
 CONFIGS = {
     **FUSED,
+    "up-one-tap": (2, [9], 1, [1]),
     "short": (2, [7], 2, [5, 9]),
     "to-rgb": (1, None, 1, None),
     "one-tap": (1, [1], 1, [1, 1]),
@@ -57,6 +73,13 @@ def options_for(config, device, lopsided=True):
 
     up, fu, down, fd = CONFIGS[config]
     return {"fu": make(fu), "fd": make(fd), "up": up, "down": down}
+
+
+def plugin_options(config, device):
+    """The wrappers send a single 1 for no filter."""
+    return [
+        torch.ones(1, 1, device=device) if value is None else value for value in options_for(config, device).values()
+    ]
 
 
 def in_float64(x, b, options):
@@ -103,12 +126,30 @@ def test_configurations(kernel_device, dtype, config):
     compare(random([2, 2, 22, 26], dtype, kernel_device), {**options, "padding": [9, 8, 11, 6], "clamp": 1.5})
 
 
+@pytest.mark.parametrize("config", FUSED)
+def test_one_launch_each_way(kernel_device, monkeypatch, config):
+    launches = []
+    monkeypatch.setattr(_native, "listeners", [lambda name, fields: launches.append(name)])
+    x = random([1, 1, 20, 20], HALF, kernel_device).requires_grad_()
+    fusedops.filtered_lrelu(x, padding=12, **options_for(config, kernel_device)).float().sum().backward()
+    assert launches == ["filtered_lrelu"] * 2
+
+
+@pytest.mark.parametrize("tap", [-0.5, 0])
+@pytest.mark.parametrize("config", ["up-only", "down-only"])
+def test_a_single_tap_of_any_sign(kernel_device, config, tap):
+    single = {"fd" if config == "up-only" else "fu": torch.tensor([[tap]], device=kernel_device).float()}
+    compare(
+        random([1, 2, 20, 21], SINGLE, kernel_device), {**options_for(config, kernel_device), **single, "clamp": 0.4}
+    )
+
+
 @pytest.mark.parametrize("config", ["2-2", "4-radial", "to-rgb", "3-1"])
 def test_float64(kernel_device, config):
     compare(random([1, 2, 14, 15], DOUBLE, kernel_device), {**options_for(config, kernel_device), "clamp": 1.5})
 
 
-@pytest.mark.parametrize("config", ["2-2", "4-2", "2-radial", "4-radial"])
+@pytest.mark.parametrize("config", ["2-2", "4-2", "2-radial", "4-radial", "up-only", "4-2-8-taps", "2-radial-4-taps"])
 def test_planes_of_many_strips(kernel_device, dtype, config):
     options = options_for(config, kernel_device)
     size = [1, 1, 300 // options["up"], 400 // options["up"]]
@@ -135,7 +176,7 @@ def test_any_shape_layout_and_padding(kernel_device, data):
 @pytest.mark.parametrize("offset", [(0, 0), (-3, 5), (14, -23)], ids=str)
 def test_every_kernel_reads_the_states_that_plain_pytorch_writes(kernel_device, dtype, monkeypatch, config, offset):
     """With the states given, the op is linear: no kink blurs the comparison."""
-    fu, fd, up, down = options_for(config, kernel_device).values()
+    fu, fd, up, down = plugin_options(config, kernel_device)
     x, b, source = random([1, 2, 24, 30], dtype, kernel_device), torch.zeros(2), torch.randn(1, 2, 45, 50)
     scalars = (up, down, 9, 8, 4, 7, *offset, 1.3, 0.25, math.inf, False, False)
     with monkeypatch.context() as plain:
@@ -181,7 +222,7 @@ def test_16_bit_error_is_near_that_of_the_reference_in_16_bits(kernel_device, dt
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("config", ["2-2", "4-2", "2-radial", "to-rgb"])
+@pytest.mark.parametrize("config", ["2-2", "4-2", "2-radial", "to-rgb", "up-only", "down-only", "2-2-8-taps"])
 def test_the_largest_inputs_give_the_clamped_result(kernel_device, dtype, config):
     options = {**options_for(config, kernel_device, lopsided=False), "padding": 9, "clamp": 256}
     largest = torch.finfo(dtype).max
@@ -193,10 +234,9 @@ def test_the_largest_inputs_give_the_clamped_result(kernel_device, dtype, config
 
 
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
-@pytest.mark.parametrize("config", ["2-2", "4-radial", "3-1"])
+@pytest.mark.parametrize("config", ["2-2", "4-radial", "3-1", "up-only", "down-only"])
 def test_a_bad_pixel_stays_local_and_finite_in_the_plugin(kernel_device, dtype, config, bad):
-    fu, fd, up, down = options_for(config, kernel_device).values()
-    fd = torch.ones(1, 1, device=kernel_device) if fd is None else fd
+    fu, fd, up, down = plugin_options(config, kernel_device)
     x, b = random([1, 1, 24, 24], dtype, kernel_device), random([1], dtype, kernel_device)
     scalars = (up, down, 9, 8, 9, 8, 0, 0, 1.4, 0.2, 256, False, False)
     clean = nvidia.filtered_lrelu(x, fu, fd, b, ABSENT, *scalars)[0].float()

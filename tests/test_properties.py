@@ -117,15 +117,15 @@ def test_filtered_lrelu(kernel_device, monkeypatch, data):
     draw, dtype = start(data, monkeypatch)
     tensor_cores = draw(st.booleans()) and (kernel_device.type == "cpu" or torch.cuda.get_device_capability()[0] >= 8)
     monkeypatch.setattr(_native, "has_tensor_cores", lambda x: tensor_cores)
-    up, down = draw(st.sampled_from([(2, 2), (4, 2), (2, 4), (1, 1), (3, 1)]))
-    radial = draw(st.sampled_from([None, 0, 1]))
+    up, down = draw(st.sampled_from([(2, 2), (4, 2), (2, 4), (2, 1), (1, 2), (1, 1), (3, 1)]))
+    radial, taps = draw(st.sampled_from([None, 0, 1])), draw(st.sampled_from([6, 6, 4, 8]))
 
     def make(at, factor):
-        f = low_pass(6 * factor, radial == at and factor == 2) if factor > 1 else torch.ones(1)
+        f = low_pass(taps * factor, radial == at and factor == 2) if factor > 1 else torch.ones(1)
         return laid_out(draw, f * (1 + 0.3 * torch.rand(f.shape)), torch.float32, kernel_device)
 
     fu, fd = make(0, up), make(1, down)
-    shape = planes(draw, around(8, 16, 32, 48, 96, 128, 176))
+    shape = planes(draw, around(8, 16, 32, 48, 96, 128, 176, 240))
     shape[1] = min(shape[1], 3)
     x = laid_out(draw, torch.randn(shape), dtype, kernel_device).requires_grad_()
     b = laid_out(draw, torch.randn(shape[1]), dtype, kernel_device)

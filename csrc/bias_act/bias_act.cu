@@ -2,6 +2,7 @@
 //
 // Long planes give each warp a piece of one plane, so its bias is one number. Short ones (channels-last is step 1)
 // repeat with a period, and each thread keeps to one place in that period, so its biases never change either.
+// A tensor too small to fill the GPU is bound by latency, so there a thread takes just two elements.
 // Sums go through a workspace and a second small kernel in a fixed order: they repeat bit for bit.
 #include "bias_act/bias_act.h"
 
@@ -16,11 +17,14 @@ constexpr int kThreads = 256;
 constexpr int kInFlight = 2;
 // Enough blocks to fill any GPU several times over, and few enough that adding up their sums costs little.
 constexpr int kMaxSummingBlocks = 2048;
+// For each multiprocessor: what small_kernel covers in one wave of 1,536 threads.
+constexpr int64_t kSmallElements = 3072;
 
 // How the work is divided. Partial sums are laid out as [sum_rows, channels, sum_columns].
 struct Layout {
   bool long_planes;
   int64_t blocks, sum_rows, sum_columns;
+  Divider step;  // Small tensors, with `channels`.
   // Long planes.
   Divider pieces, channels;
   int64_t warps;
@@ -29,6 +33,14 @@ struct Layout {
   int64_t period, passes;
   int periods_at_once;
 };
+
+Layout small_layout(const BiasActShape& shape) {
+  Layout layout = {};
+  layout.blocks = ceil_div(shape.count, kInFlight * kThreads);
+  layout.step = Divider(shape.step);
+  layout.channels = Divider(shape.channels);
+  return layout;
+}
 
 Layout plan_layout(const BiasActShape& shape, int per_pack, bool summing) {
   Layout layout = {};
@@ -125,6 +137,33 @@ struct Job {
     }
   }
 };
+
+template <class T, class Rule>
+__global__ void __launch_bounds__(kThreads) small_kernel(const Job<T, Rule> job) {
+  const int first = blockIdx.x * (kInFlight * kThreads) + threadIdx.x, count = static_cast<int>(job.shape.count);
+  T loaded[kInFlight][3] = {}, bias[kInFlight] = {};
+  float wide_bias[kInFlight] = {};
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    const int at = lesser(first + i * kThreads, count - 1);
+#pragma unroll
+    for (int t = 0; t < Rule::kInputs; ++t) {
+      if (t == 0 || job.input[t]) loaded[i][t] = job.input[t][at];
+    }
+    int plane = job.layout.step.quotient(at);
+    const int channel = job.layout.channels.peel(plane);
+    // Not bias_of, whose conversion would wait for one load before the next starts.
+    if (job.bias && job.bias_is_float32) wide_bias[i] = static_cast<const float*>(job.bias)[channel];
+    if (job.bias && !job.bias_is_float32) bias[i] = static_cast<const T*>(job.bias)[channel];
+  }
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    const Real<T> result =
+        job.rule(widen(loaded[i][0]), widen(loaded[i][1]), job.input[2] ? widen(loaded[i][2]) : Real<T>(1),
+                 job.bias_is_float32 ? wide_bias[i] : widen(bias[i]));
+    if (first + i * kThreads < count) job.y[first + i * kThreads] = narrow<T>(result);
+  }
+}
 
 template <class T, class Rule>
 __global__ void __launch_bounds__(kThreads) long_planes_kernel(const Job<T, Rule> job) {
@@ -266,7 +305,9 @@ Status finish_sums(const BiasActParams& params, const Layout& layout, Stream str
 
 template <class T, class Rule>
 Status run(const BiasActParams& params, Stream stream) {
-  const Layout layout = plan_layout(params.shape, kPerPack<T>, params.sums != nullptr);
+  const bool tiny = !params.sums && params.shape.count <= kSmallElements * params.processors;
+  const Layout layout =
+      tiny ? small_layout(params.shape) : plan_layout(params.shape, kPerPack<T>, params.sums != nullptr);
   if (layout.warps > INT32_MAX - kThreads) return kTooLarge;
   const Job<T, Rule> job = {
       static_cast<T*>(params.y),
@@ -279,7 +320,9 @@ Status run(const BiasActParams& params, Stream stream) {
       layout,
       Rule(params.formula)};
   const size_t shared = params.sums && !layout.long_planes ? kThreads * kPerPack<T> * sizeof(Real<T>) : 0;
-  const auto kernel = layout.long_planes ? long_planes_kernel<T, Rule> : short_planes_kernel<T, Rule>;
+  const auto kernel = tiny                 ? small_kernel<T, Rule>
+                      : layout.long_planes ? long_planes_kernel<T, Rule>
+                                           : short_planes_kernel<T, Rule>;
   const Status status = launch(kernel, layout.blocks, kThreads, shared, stream, job);
   return status || !params.sums ? status : finish_sums<T>(params, layout, stream);
 }

@@ -40,6 +40,7 @@ struct BiasActParams {
   void* workspace;  // bias_act_workspace_bytes of scratch, if `sums` is given.
   BiasActShape shape;
   BiasActFormula formula;
+  int processors;  // The GPU's multiprocessors.
 };
 
 int64_t bias_act_workspace_bytes(const BiasActShape& shape);

@@ -72,7 +72,7 @@ class Reader {
   }
   void read(BiasActParams& p) {
     (*this)(p.y, p.x, p.ref, p.dy, p.bias, p.bias_is_float32, p.sums, p.sums_are_float32, p.workspace, p.shape,
-            p.formula);
+            p.formula, p.processors);
   }
   void read(Upfirdn2dParams& p) {
     (*this)(p.dtype, p.y, p.x, p.filter, p.up_x, p.up_y, p.down_x, p.down_y, p.pad_x, p.pad_y, p.flip, p.gain,

@@ -19,9 +19,10 @@ struct Signs {
   int offset_x, offset_y;
 };
 
-// Either both filters are 1 x 1 and both factors 1, and then y may be x itself; or all of this holds:
-//   dtype is not float64, and the filters are float32;   (up, down) is (2, 2), (4, 2) or (2, 4);
-//   a filter has at most six taps per unit of its factor;   at most one is not separable, and its factor is 2.
+// A filter whose factor is 1 is 1 x 1. If both are, y may be x itself. Otherwise all of this holds:
+//   dtype is not float64, and the filters are float32;   (up, down) is (2, 2), (4, 2), (2, 4), (2, 1) or (1, 2);
+//   a filter has at most eight taps per unit of its factor;
+//   at most one that resamples is not separable, and then its factor is 2 and the other's is not 1.
 // Neither image is empty, and sizes and offsets are below 2^29.
 struct FilteredLreluParams {
   DType dtype;

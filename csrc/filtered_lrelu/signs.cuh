@@ -2,6 +2,7 @@
 //
 // A block of 16 x 16 elements is 32 cells of 16 bits, in the order that tensor cores leave them: cell 4 r + q has rows
 // 2 r and 2 r + 1 at columns 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. So a warp moves a block with one access and no shuffle.
+// Field i of a cell, its bits 2 i and 2 i + 1, is at row 2 r + i % 2 and column 2 q + i % 4 / 2 * 8 + i / 4.
 #pragma once
 
 #include "common/integer.cuh"
@@ -12,12 +13,6 @@ namespace fusedops {
 
 constexpr int kBlock = 16;
 constexpr unsigned kClipped = 1, kNegative = 2;
-
-// Field i of a cell is its bits 2 i and 2 i + 1. These say where in the block its element lies.
-__device__ __forceinline__ int field_row(int cell, int field) { return cell / 4 * 2 + field % 2; }
-__device__ __forceinline__ int field_column(int cell, int field) {
-  return cell % 4 * 2 + field % 4 / 2 * 8 + field / 4;
-}
 
 __device__ __forceinline__ uint16_t* plane_cells(const Signs& signs, int64_t plane) {
   return signs.cells + plane * signs.blocks_y * signs.blocks_x * kWarp;
@@ -39,11 +34,13 @@ struct LeakyClip {
         nan_result(params.keep_nan || params.clamp == INFINITY ? static_cast<R>(NAN) : -clamp),
         signs(params.signs) {}
 
-  // `value` is gain * T.
+  // `value` is gain * T. Each choice here and in `replay` is between values at hand: nested, they become branches.
   __device__ __forceinline__ R apply(R value, unsigned& state) const {
-    const R leaked = value < 0 ? (slope == 0 ? R(0) : value * slope) : value;
-    state = fabs(leaked) > clamp ? kClipped : value < 0 ? kNegative : 0;
-    return leaked != leaked ? nan_result : fmin(fmax(leaked, -clamp), clamp);
+    const R sloped = slope == 0 ? R(0) : value * slope, leaked = value < 0 ? sloped : value;
+    const unsigned side = value < 0 ? kNegative : 0;
+    state = fabs(leaked) > clamp ? kClipped : side;
+    const R clipped = fmin(fmax(leaked, -clamp), clamp);
+    return leaked != leaked ? nan_result : clipped;
   }
 
   // The same element's derivative times `value`, from the states of its plane.
@@ -54,7 +51,8 @@ struct LeakyClip {
     const uint16_t* const line = cells + (block_offset(signs, y / kBlock, 0) + y % kBlock / 2 * 4);
     const unsigned cell = load_if(inside, line + (x / kBlock * kWarp + x % 8 / 2));
     const unsigned state = cell >> 2 * (x % 2 * 4 + x % kBlock / 8 * 2 + y % 2);
-    return state & kClipped ? R(0) : state & kNegative ? value * slope : value;
+    const R sloped = value * (state & kNegative ? slope : R(1));
+    return state & kClipped ? R(0) : sloped;
   }
 };
 

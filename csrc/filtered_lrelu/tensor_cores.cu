@@ -5,6 +5,7 @@
 //   input [y, x] -> [V x, y] -> V [V y, V x] -> [out x, V y] -> output [out y, out x].
 // A full filter is a sum of one product along x per row of taps. Its data is the left operand, and comes through shared
 // memory, from where ldmatrix can take it at any row.
+#include "filtered_lrelu/grid.cuh"
 #include "filtered_lrelu/routes.h"
 #include "filtered_lrelu/strip_io.cuh"
 
@@ -20,8 +21,8 @@ struct Job {
   float input_scale, slope, clamp;
   Signs signs;
   StripOrigin origin_x, origin_y;
-  int rounds;     // Of one strip.
-  TileGrid grid;  // Of strips.
+  int rounds;      // Of one strip.
+  PieceGrid grid;  // Of strips.
 };
 
 #if FUSEDOPS_TENSOR_CORES
@@ -259,7 +260,7 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   const auto strips_down = [&](int rounds) { return ceil_div(rows, rounds * S::kRows - S::kLag); };
   while (most_rounds > 3 && strips_down(most_rounds) * across * size.c * size.n < enough) most_rounds /= 2;
   job.rounds = ceil_div(even_part(rows, most_rounds * S::kRows - S::kLag) + S::kLag, S::kRows);
-  job.grid = TileGrid(across, strips_down(job.rounds), size.c, size.n);
+  job.grid = PieceGrid(across, strips_down(job.rounds), params.y);
   if (job.grid.blocks > INT32_MAX - S::kWarps) return kTooLarge;
   const auto kernel = params.signs.mode == SignMode::kNone    ? strip_kernel<T, C, SignMode::kNone>
                       : params.signs.mode == SignMode::kWrite ? strip_kernel<T, C, SignMode::kWrite>
@@ -270,9 +271,13 @@ Status run(const FilteredLreluParams& params, Stream stream) {
 }  // namespace tensor_cores
 
 Status run_on_tensor_cores(const FilteredLreluParams& params, Stream stream) {
-  return with_config(params, [&](auto config) {
+  return with_config<6>(params, [&](auto config) {
     using C = decltype(config);
-    return params.dtype == DType::kFloat16 ? run<Half, C>(params, stream) : run<BFloat16, C>(params, stream);
+    if constexpr (C::kUp == 1 || C::kDown == 1) {
+      return kNotFused;
+    } else {
+      return params.dtype == DType::kFloat16 ? run<Half, C>(params, stream) : run<BFloat16, C>(params, stream);
+    }
   });
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fusedops._compat import bare_apply, is_dynamo_tracing
 from fusedops.ops import dispatch, replay
 from fusedops.ops.activations import ACTIVATIONS, BY_NUMBER
 from fusedops.ops.arguments import ArgumentError, as_bias, as_clamp, check_input, is_parameter, sum_channels, widen
+from fusedops.ops.dispatch import Results
 
 LINEAR, RELU, LRELU, SWISH = (ACTIVATIONS[name].number for name in ("linear", "relu", "lrelu", "swish"))
 
@@ -80,9 +81,6 @@ def _laid_out_as(y: Tensor, strides: tuple[int, ...], tensor: Tensor) -> Tensor:
     return torch.empty_like(y).copy_(tensor)
 
 
-Results = Tuple[Tensor, Optional[Tensor]]
-
-
 def _allocate(
     x: Tensor,
     ref: Tensor | None,
@@ -128,6 +126,7 @@ def _launch(
         workspace,
         *shape,
         *formula,
+        _native.processors(x),
     )
     return y, sums
 
@@ -259,13 +258,7 @@ class _Gradient(torch.autograd.Function):
         return d_dy, d_x, d_b, None
 
 
-_apply = bare_apply(_BiasAct)
-
-
-def _on_kernels(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
-        y: Tensor = _apply(x, b, dim, formula)
-        return y
+def _forward(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
     return evaluate(x, None, None, b, dim, None, formula)[0]
 
 
@@ -275,7 +268,7 @@ def _prepare(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> tuple[T
 
 
 _dispatch = dispatch.differentiable(
-    "bias_act", "Tensor x, Tensor? b, int dim", Formula, _prepare, _on_kernels, _widened
+    "bias_act", "Tensor x, Tensor? b, int dim", Formula, _prepare, _forward, bare_apply(_BiasAct), _widened
 )
 
 

@@ -10,7 +10,7 @@ Each function here takes a tensor first, and last a named tuple of numbers that 
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, Sequence, TypeVar, cast
+from typing import Any, Callable, Optional, Sequence, Tuple, cast
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ from torch import Tensor
 from fusedops import _compat, _native
 from fusedops._compat import has_dispatch_mode, is_dynamo_tracing, is_watched
 from fusedops.ops.arguments import ArgumentError
-from fusedops.ops.replay import remembered, replayed
+from fusedops.ops.replay import Function, remembered, replayed
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Results = Tuple[Tensor, Optional[Tensor]]  # Of a kernel that may have a second result.
 Extent = int  # Marks a number that follows from a tensor's size, and so may be symbolic.
 
 _SCHEMA_TYPES = {"int": "int", "Extent": "SymInt", "float": "float", "bool": "bool"}
@@ -56,6 +56,13 @@ def _is_foreign(x: Tensor) -> bool:
 def _is_in_memory(x: Tensor) -> bool:
     """Autograd can hand a backward pass tensors that are not, whatever the forward pass was given."""
     return _compat.has_storage(x) and not _compat.is_negated(x) and not _compat.is_symbolic_zero(x)
+
+
+def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
+    for tensor in tensors if torch.is_grad_enabled() else ():  # noqa: SIM110 - any() would add half a microsecond.
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
 
 
 def _listed(results: Any) -> tuple[Any, ...]:
@@ -144,14 +151,15 @@ def differentiable(
     operands: str,
     settings: Any,
     prepare: Callable[..., tuple[Any, ...]],
-    on_kernels: Callable[..., Tensor],
+    without_autograd: Callable[..., Tensor],
+    with_autograd: Callable[..., Tensor],
     reference: Callable[..., Tensor],
-    filters: slice = slice(0),
+    filters: slice | None = None,
 ) -> Callable[..., Tensor]:
     """Return a function of `impl` and then the arguments of `prepare`, which autograd can follow.
 
-    `prepare` takes the tensors first, checks everything, and returns the arguments of `on_kernels` and `reference`.
-    `on_kernels` has no gradient for those in `filters`, so `reference` is used if one of them needs it.
+    `prepare` takes the tensors first, checks everything, and returns the arguments of the other three.
+    `with_autograd` has no gradient for those in `filters`, so `reference` is used if one of them needs it.
     """
     tensors = operands.count("Tensor")
 
@@ -163,17 +171,18 @@ def differentiable(
         x = arguments[0]
         if (watched and _needs_standard_ops()) or (type(x) is not Tensor and _is_foreign(x)) or not _native.serves(x):
             return in_standard_ops(arguments)
-        for f in arguments[filters]:
-            if f is not None and f.requires_grad and torch.is_grad_enabled():
-                return in_standard_ops(arguments)
-        return on_kernels(*arguments)
+        if not _needs_gradient(arguments[:tensors]):
+            return without_autograd(*arguments)
+        if filters and _needs_gradient(arguments[filters]):
+            return in_standard_ops(arguments)
+        return with_autograd(*arguments)
 
     checked = remembered(prepare, tensors)
 
     def eager(*given: Any) -> Tensor:
         return choose(prepare(*given)) if is_watched() else choose(checked(given), False)
 
-    without_gradients = replayed(tensors)(eager)
+    replaying = replayed(tensors)(eager)
 
     operator = None
     if _library is not None:
@@ -183,10 +192,7 @@ def differentiable(
 
     def call(impl: str, *given: Any) -> Tensor:
         if impl == "cuda" and not is_dynamo_tracing():
-            for tensor in given[:tensors] if torch.is_grad_enabled() else ():
-                if getattr(tensor, "requires_grad", False):
-                    return eager(*given)
-            return without_gradients(*given)
+            return eager(*given) if _needs_gradient(given[:tensors]) else replaying(*given)
         if impl not in ("cuda", "ref"):
             raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
         arguments = prepare(*given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +26,7 @@ from fusedops.ops.arguments import (
     sum_channels,
     widen,
 )
-from fusedops.ops.dispatch import Extent
-
-Results = Tuple[Tensor, Optional[Tensor]]
+from fusedops.ops.dispatch import Extent, Results
 
 
 class Settings(NamedTuple):
@@ -82,11 +80,18 @@ def reference(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None,
 
 
 def _is_fused(x: Tensor, fu: Tensor | None, fd: Tensor | None, s: Settings) -> bool:
-    """The conditions on FilteredLreluParams in csrc/filtered_lrelu/filtered_lrelu.h, for resampling calls."""
-    if fu is None or fd is None or x.dtype is torch.float64 or (s.up, s.down) not in ((2, 2), (4, 2), (2, 4)):
-        return False
-    full = [factor for f, factor in ((fu, s.up), (fd, s.down)) if f.dim() == 2]
-    return max(fu.shape) <= 6 * s.up and max(fd.shape) <= 6 * s.down and full in ([], [2])
+    """The conditions on FilteredLreluParams in csrc/filtered_lrelu/filtered_lrelu.h."""
+    full = []
+    for f, factor in ((fu, s.up), (fd, s.down)):
+        if max(filter_size(f)) > (1 if factor == 1 else 8 * factor):
+            return False
+        if factor > 1 and (f is None or f.dim() == 2):
+            full.append(factor)
+    if s.up == s.down == 1:
+        return True
+    factors = sorted((s.up, s.down))
+    fits = not full if factors == [1, 2] else factors in ([2, 2], [2, 4]) and full in ([], [2])
+    return fits and x.dtype is not torch.float64
 
 
 def _launch_into(
@@ -147,11 +152,10 @@ def _allocate(
 def _launch(
     x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
 ) -> Results:
-    pointwise = s.up == s.down == 1 and filter_size(fu) == filter_size(fd) == (1, 1)
-    if x.numel() == 0 or not (pointwise or _is_fused(x, fu, fd, s)):
+    if x.numel() == 0 or not _is_fused(x, fu, fd, s):
         return _launch_in_steps(x, fu, fd, b, signs, write, s)
     y, written = _allocate(x, fu, fd, b, signs, write, s)
-    if not pointwise:
+    if s.up * s.down > 1:
         fu, fd = (f if f is None or f.dtype is torch.float32 else f.float() for f in (fu, fd))
     _launch_into(y, x, fu, fd, b, sign_states.fields(signs, written), s)
     return y, written
@@ -161,13 +165,14 @@ def _launch_in_steps(
     x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, signs: Tensor | None, write: bool, s: Settings
 ) -> Results:
     """The general path, with the upsampled image in memory and in the dtype of the arithmetic."""
-    y = upfirdn2d.empty_image(x, *_sizes(x, fu, fd, s)[1])
+    output = _sizes(x, fu, fd, s)[1]
     t = widen(x) if b is None else widen(x) + b[:, None, None]
     fu, fd = (f if f is None else widen(f) for f in (fu, fd))
     t = upfirdn2d.evaluate(t, fu, s.upsampling())
     written = activate_in_place(t, signs, write, s)
     if fd is not None or s.down > 1:
         t = upfirdn2d.evaluate(t, fd, s.downsampling())
+    y = upfirdn2d.empty_image(x, *output)  # Its layout is promised to the compiler, and t usually has it already.
     return t if (t.dtype, t.stride()) == (y.dtype, y.stride()) else y.copy_(t), written
 
 
@@ -245,10 +250,12 @@ class _FilteredLrelu(torch.autograd.Function):
 _apply = bare_apply(_FilteredLrelu)
 
 
-def _on_kernels(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or (b is not None and b.requires_grad)):
-        y: Tensor = _apply(x, b, fu, fd, None, s)
-        return y
+def _recorded(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+    y: Tensor = _apply(x, b, fu, fd, None, s)
+    return y
+
+
+def _forward(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
     return evaluate(x, fu, fd, b, None, False, s)[0]
 
 
@@ -273,7 +280,9 @@ def _prepare(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, 
     return x, as_filter(fu, "fu", x), as_filter(fd, "fd", x), None if b is None else as_bias(b, x, 1), s
 
 
-_dispatch = dispatch.differentiable("filtered_lrelu", _OPERANDS, Settings, _prepare, _on_kernels, _widened, slice(1, 3))
+_dispatch = dispatch.differentiable(
+    "filtered_lrelu", _OPERANDS, Settings, _prepare, _forward, _recorded, _widened, slice(1, 3)
+)
 
 
 def filtered_lrelu(

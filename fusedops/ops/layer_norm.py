@@ -191,13 +191,6 @@ class _Normalise(torch.autograd.Function):
 _apply = bare_apply(_Normalise)
 
 
-def _on_kernels(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, w, b)):
-        y: Tensor = _apply(x, w, b, s)[0]
-        return y
-    return forward(x, w, b, x.dtype, s)[0]
-
-
 def _prepare(
     x: Tensor, w: Tensor | None, b: Tensor | None, shape: Any, eps: float, rms: bool, from_output: bool
 ) -> tuple[Any, ...]:
@@ -205,7 +198,13 @@ def _prepare(
 
 
 _dispatch = dispatch.differentiable(
-    "norm", _OPERANDS, Settings, _prepare, _on_kernels, lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0]
+    "norm",
+    _OPERANDS,
+    Settings,
+    _prepare,
+    lambda x, w, b, s: forward(x, w, b, x.dtype, s)[0],
+    lambda *arguments: _apply(*arguments)[0],
+    lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0],
 )
 
 

@@ -32,6 +32,12 @@ def forget() -> None:
         plans.clear()
 
 
+def _keep(plans: dict[bytes, Any], signature: bytes, plan: object) -> None:
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[signature] = plan
+
+
 def workspace(x: Tensor, size: int) -> Tensor:
     """Bytes for a launch to work in. The mark tells them from a copy that Python has filled."""
     tensor = x.new_empty(size, dtype=torch.uint8)
@@ -108,9 +114,8 @@ def _replayed(tensors: int, function: Function) -> Function:
             return function(*arguments) if answer is None else answer
         if _has_number_in_tensor(arguments, tensors):
             return function(*arguments)
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-        returned, plans[answer] = _record(function, arguments)
+        returned, plan = _record(function, arguments)
+        _keep(plans, answer, plan)
         return returned
 
     return cast(Function, call)
@@ -129,9 +134,7 @@ def remembered(prepare: Callable[..., tuple[Any, ...]], tensors: int) -> Callabl
         prepared = prepare(*given)
         unchanged = all(map(operator.is_, given[:tensors], prepared))
         if signature is not None and unchanged and not _has_number_in_tensor(given, tensors):
-            if len(numbers) >= _MAX_PLANS:
-                numbers.clear()
-            numbers[signature] = prepared[tensors:]
+            _keep(numbers, signature, prepared[tensors:])
         return prepared
 
     return call

@@ -204,14 +204,6 @@ class _Upfirdn2d(torch.autograd.Function):
         return _Upfirdn2d.apply(dy, f, r) if torch.is_grad_enabled() else evaluate(dy, f, r), None, None
 
 
-_apply = bare_apply(_Upfirdn2d)
-
-
-def _on_kernels(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    y: Tensor = _apply(x, f, r) if x.requires_grad and torch.is_grad_enabled() else evaluate(x, f, r)
-    return y
-
-
 def _prepare(
     x: Tensor, f: Tensor | None, up: IntOrInts, down: IntOrInts, padding: IntOrInts, flip: bool, gain: float
 ) -> tuple[Tensor, Tensor | None, Resampling]:
@@ -223,7 +215,7 @@ def _prepare(
 
 
 _dispatch = dispatch.differentiable(
-    "upfirdn2d", "Tensor x, Tensor? f", Resampling, _prepare, _on_kernels, _widened, slice(1, 2)
+    "upfirdn2d", "Tensor x, Tensor? f", Resampling, _prepare, evaluate, bare_apply(_Upfirdn2d), _widened, slice(1, 2)
 )
 
 

@@ -20,9 +20,11 @@ from fusedops.ops.multi_tensor import rules
 Lists = Sequence[Sequence[Tensor]]
 
 
-def check(lists: Lists, counts: tuple[int, ...]) -> None:
-    if len(lists) in counts and not is_dynamo_tracing() and _native.tabulate(lists):
-        return
+def check(lists: Lists, counts: tuple[int, ...]) -> tuple[bytes, int] | None:
+    """Returns the kernels' table, if they can take the lists as they are."""
+    table = _native.tabulate(lists) if len(lists) in counts and not is_dynamo_tracing() else None
+    if table:
+        return table
     lengths = [len(tensors) for tensors in lists]
     if len(lists) not in counts or len(set(lengths)) != 1 or not lengths[0]:
         raise ArgumentError(
@@ -41,6 +43,7 @@ def check(lists: Lists, counts: tuple[int, ...]) -> None:
     devices = {tensor.device for tensor in chain(*lists)}
     if len(devices) > 1:
         raise ArgumentError(f"the lists must be on one device, got {sorted(map(str, devices))}. Call once for each.")
+    return None
 
 
 def as_vector(value: Tensor, name: str, lists: Lists) -> Tensor:
@@ -150,9 +153,7 @@ def apply(rule: rules.Rule, lists: Lists, flag: Tensor | None = None, skip: Tens
     `flag` is set to 1 if the rule meets a value that is not finite. Nothing is written while `skip` is not zero.
     """
     signature = rules.SIGNATURES[type(rule)]
-    table = _native.tabulate(lists) if len(lists) in signature.lists and not is_dynamo_tracing() else None
-    if table is None:
-        check(lists, signature.lists)
+    table = check(lists, signature.lists)
     first = lists[0][0]
     _check_flag(flag, first.device)
     _check_flag(skip, first.device)

@@ -94,6 +94,12 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
+def clamp(x: torch.Tensor, low: float, high: float | None = None) -> torch.Tensor:
+    """Passes the gradient at exactly the limits, which torch's own does only before 2.14."""
+    clamped = x.clamp(low, high)
+    return clamped if TORCH_VERSION < (2, 14) else torch.where(clamped == x, x, clamped)
+
+
 def grid_sample_backward(dy: torch.Tensor, x: torch.Tensor, grid: torch.Tensor, which: int) -> torch.Tensor:
     """The gradient for x (0) or for the grid (1), of bilinear sampling with zero padding and unaligned corners."""
     mask = [[which == 0, which == 1]] if TORCH_VERSION >= (1, 11) else []

@@ -188,6 +188,13 @@ def test_every_kernel_reads_the_states_that_plain_pytorch_writes(kernel_device, 
     assert_close(y, want)
 
 
+@pytest.mark.parametrize(("slope", "want"), [(0, [0, 0, 1, 1, 0]), (0.5, [0, 0.5, 1, 1, 0])])
+def test_the_gradient_passes_at_zero_and_at_the_clamp(device, slope, want):
+    x = torch.tensor([[[[-5.0, -4, 0, 2, 3]]]], device=device, requires_grad=True)
+    y = fusedops.filtered_lrelu(x, gain=1, slope=slope, clamp=2)
+    assert torch.autograd.grad(y.sum(), x)[0].flatten().tolist() == want
+
+
 def test_the_plugins_activation_in_its_three_modes(device):
     def row(*values):
         return torch.tensor(values, device=device).view(1, 1, 1, -1)

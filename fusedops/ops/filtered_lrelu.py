@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops import _native
+from fusedops import _compat, _native
 from fusedops._compat import bare_apply
 from fusedops.ops import dispatch, upfirdn2d
 from fusedops.ops import signs as sign_states
@@ -66,11 +66,11 @@ def _upsampled_reference(x: Tensor, fu: Tensor | None, b: Tensor | None, s: Sett
 
 def _leak_and_clip(t: Tensor, s: Settings) -> Tensor:
     # leaky_relu would take the other one-sided slope at 0.
-    v = torch.where(t < 0, t * s.slope, t) if s.slope else t.clamp(min=0)
+    v = torch.where(t < 0, t * s.slope, t) if s.slope else _compat.clamp(t, 0)
     if s.clamp == math.inf:
         return v
     limit = min(s.clamp, torch.finfo(v.dtype).max)
-    v = v.clamp(-limit, limit)
+    v = _compat.clamp(v, -limit, limit)
     return v if s.keep_nan else v.masked_fill(v.isnan(), -limit)
 
 

@@ -12,7 +12,12 @@ from buildsys import architectures, matrix
 
 def summary() -> dict[str, object]:
     return {
-        name: {"toolkit": line.toolkit, "machine_code": architectures.parse(line.architectures).machine_code}
+        name: {
+            "toolkit": line.toolkit,
+            "machine_code": architectures.parse(line.architectures).machine_code,
+            "platforms": line.platforms,
+            "fetches_nvcc": bool(line.nvcc_package),
+        }
         for name, line in matrix.LINES.items()
     }
 

@@ -4,10 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-import entry  # noqa: F401
+import entry
 
 from buildsys import matrix
 from ci import container, targets, toolchain, wheels
+from ci.shell import run
 
 
 def main() -> None:
@@ -17,6 +18,7 @@ def main() -> None:
     )
     parser.add_argument("--container", action="store_true", help="build with cibuildwheel, in Docker or Podman")
     parser.add_argument("--output", type=Path, default=wheels.WHEELHOUSE, metavar="DIR", help="instead of wheelhouse/")
+    parser.add_argument("--install", action="store_true", help="then install it for the Python that was started")
     options = parser.parse_args()
 
     target, engine = None, None
@@ -30,6 +32,11 @@ def main() -> None:
         parser.error("the pure-Python wheel needs no container. Leave --container out.")
     wheel = wheels.build(target, options.output.absolute(), engine)
     print(f"{wheel} ({wheel.stat().st_size / 1e6:.1f} MB)")
+    if options.install:
+        pip = [entry.USERS_PYTHON, "-m", "pip"]
+        # All our wheels have the same files, so any other must go first.
+        run(*pip, "uninstall", "--yes", "fusedops", *(f"fusedops-{name}" for name in matrix.LINES), show="Successfully")
+        run(*pip, "install", "--no-deps", wheel, show="Successfully")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 Installs conda-forge packages into a folder, with no conda and no root. Runs in the environment that has py-rattler.
 """
 
+from __future__ import annotations
+
 import asyncio
 import os
 import sys

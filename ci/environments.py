@@ -14,14 +14,9 @@ from pathlib import Path
 
 from buildsys import ROOT, BuildError, matrix
 from ci.shell import run, step
+from fusedops.toolchain.pythons import RATTLER, cache_root
 
-_RATTLER = "py-rattler==0.30.0"
 _ATTEMPTS = 3  # A toolchain is dozens of downloads, and one dropped connection should not end a build.
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusedops"
-    return Path(os.environ.get("FUSEDOPS_CACHE") or default).absolute()
 
 
 @contextmanager
@@ -94,9 +89,9 @@ def install_conda_packages(prefix: Path, specs: Sequence[str]) -> None:
         if importlib.util.find_spec("pip") is None:  # A system's Python may have only venv, or only pip.
             run(python, "-m", "venv", folder)
             python = python_of(folder)
-        run(python, "-m", "pip", "install", "--target", folder / "packages", _RATTLER, show="Downloading")
+        run(python, "-m", "pip", "install", "--target", folder / "packages", RATTLER, show="Downloading")
 
-    packages = cached("rattler", (_RATTLER, sys.version), make) / "packages"
+    packages = cached("rattler", (RATTLER, sys.version), make) / "packages"
     for retries_left in reversed(range(_ATTEMPTS)):
         try:
             run(sys.executable, ROOT / "ci" / "conda_install.py", prefix, *specs, env={"PYTHONPATH": str(packages)})

@@ -123,3 +123,11 @@ def bump_versions(tensors: list[torch.Tensor]) -> None:
     else:
         for tensor in tensors:
             tensor.detach().as_strided([0], [1]).zero_()  # An empty view shares the counter, and launches nothing.
+
+
+def revive(reference: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
+    """Follow a weak reference. A tensor that only autograd kept alive must be told that Python owns it again."""
+    tensor = reference()
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        tensor._fix_weakref()
+    return tensor

@@ -16,6 +16,8 @@ from fusedops._compat import current_device, raw_stream
 # The numbers of DType in csrc/common/types.h.
 DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 
+_CURE = "`fusedops doctor` prints the commands that build and install the right wheel."
+
 _binary: Any = None
 _architectures: dict[int, int] = {}  # Per device that works: what its code was written for, 80 for sm_80.
 _obstacles: dict[int, str] = {}
@@ -85,12 +87,12 @@ def find_obstacle(device: int) -> str | None:
     """Return the cause and the cure if the kernels cannot run on this GPU."""
     info = _build_info.read()
     if info is None:
-        return "this is the pure-Python wheel, which has no kernels. Replace it with a fusedops-cuXYZ wheel."
+        return f"this is the pure-Python wheel, which has no kernels. {_CURE}"
     wheel = f"fusedops-{info.line}"
     try:
         adopt(importlib.import_module("fusedops._C"))
     except ImportError as error:
-        return f"the binary of {wheel} does not load ({error}). Reinstall that wheel with --force-reinstall --no-deps."
+        return f"the binary of {wheel} does not load ({error}). {_CURE}"
     with torch.cuda.device(device):
         failure, architecture = _binary.probe(device)
     if failure is None:
@@ -101,13 +103,13 @@ def find_obstacle(device: int) -> str | None:
     if driver // 1000 < int(info.toolkit.split(".")[0]):
         return (
             f"the NVIDIA driver supports CUDA {driver_cuda}, and {wheel} was built with {info.toolkit}. "
-            f"Update the driver, or replace the wheel with a fusedops-cu{driver // 1000}x one."
+            f"Update the driver, or build a wheel for CUDA {driver // 1000}. {_CURE}"
         )
     capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
     return (
         f"GPU {device} (compute capability {capability}, driver for CUDA {driver_cuda}) cannot run {wheel}, which has "
-        f"code for {', '.join(info.machine_code)}: {failure}. Install a wheel that lists {capability}, "
-        f"or build one with TORCH_CUDA_ARCH_LIST={capability}."
+        f"code for {', '.join(info.machine_code)}: {failure}. Build a wheel with TORCH_CUDA_ARCH_LIST={capability}. "
+        f"{_CURE}"
     )
 
 

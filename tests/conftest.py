@@ -18,6 +18,7 @@ collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cib
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping if there is no GPU")
+    parser.addoption("--checkouts", metavar="DIR", help="a folder of upstream repositories, for tests/upstream")
     parser.addoption("--examples", type=int, default=150, help="for each property test")
 
 

@@ -7,7 +7,8 @@ import json
 from typing import Any
 
 from fusedops import _build_info
-from fusedops.diagnosis import facts, faults
+from fusedops.cli._output import show
+from fusedops.diagnosis import cures, facts, faults
 
 
 def _examine() -> dict[str, Any]:
@@ -37,7 +38,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("torch", torch.get("error") or f"{torch['version']} for {backend}"),
         ("Drop-in", ", ".join(active) or "off; use `fusedops run` or `fusedops enable`"),
         *(
-            ("ok" if row["ok"] else "FAILED", "{op} in {dtype} on {device}: {detail}".format(**row))
+            ("ok" if row["ok"] else "FAILED", "{op} in {dtype}, {size}, on {device}: {detail}".format(**row))
             for row in report["ops"]
         ),
     ]
@@ -53,16 +54,12 @@ def main(arguments: list[str]) -> int:
     except Exception as error:  # A broken install is this command's usual input.
         problem = f"The examination itself failed ({facts.describe(error)})."
         report, lines = (
-            {"faults": [{"problem": problem, "cure": "pip install --force-reinstall --no-deps wheelhouse/*.whl"}]},
+            {"faults": [{"problem": problem, "cure": cures.reinstall()}]},
             [],
         )
-    if options.json:
-        print(json.dumps(report, indent=1))
-    else:
-        print("\n".join(f"{label:9}{text}" for label, text in lines))
-        for fault in report["faults"]:
-            print(f"\n{fault['problem']}\n    {fault['cure']}")
-        print(
-            "\nRun commands that build or install fusedops in its clone." if report["faults"] else "\nNo faults found."
-        )
+    text = [f"{label:9}{value}" for label, value in lines]
+    for fault in report["faults"]:
+        text += ["", fault["problem"], *(f"    {command}" for command in fault["cure"].splitlines())]
+    text += ["", "Run commands that build or install fusedops in its clone." if report["faults"] else "No faults found."]
+    show(json.dumps(report, indent=1).splitlines() if options.json else text)
     return int(bool(report["faults"]))

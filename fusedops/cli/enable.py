@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 import site
 import sys
 
@@ -16,18 +18,26 @@ def main(arguments: list[str]) -> int:
     if options.user and not site.ENABLE_USER_SITE:
         parser.error("this Python does not read a user's site-packages (a virtual environment?). Leave --user out.")
     file = switch.path(options.user)
-    partial = file.with_suffix(".partial")  # A process that starts meanwhile must never see half a line.
+    is_new = not os.path.exists(file)
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(switch.CONTENT, encoding="ascii")
-        partial.replace(file)
+        switch.write(file)
     except OSError as error:
-        own = "run `fusedops enable --user`, or " if site.ENABLE_USER_SITE and not options.user else ""
-        print(
-            f"fusedops enable: cannot write {file}: {error.strerror}.\n"
-            f"Instead, {own}start your program with `fusedops run train.py ...`, which writes nothing.",
-            file=sys.stderr,
+        problem = f"cannot write {file}: {error.strerror}"
+    else:
+        if switch.activates_new_processes():
+            print(f"Enabled for {sys.executable}, through {file}. Restart any running notebook kernel.")
+            return 0
+        problem = (
+            f"a new Python did not activate through {file}. Either it does not read that folder, or fusedops is not "
+            "installed in this environment"
         )
-        return 1
-    print(f"Enabled for {sys.executable}, through {file}. Restart any running notebook kernel.")
-    return 0
+        if is_new:
+            with contextlib.suppress(FileNotFoundError):  # Another `enable` has come to the same end.
+                file.unlink()
+    own = "run `fusedops enable --user`, or " if site.ENABLE_USER_SITE and not options.user else ""
+    print(
+        f"fusedops enable: {problem}.\n"
+        f"Instead, {own}start your program with `fusedops run train.py ...`, which writes nothing.",
+        file=sys.stderr,
+    )
+    return 1

@@ -2,7 +2,8 @@
        fusedops run -m MODULE [ARGUMENT ...]
        fusedops run PROGRAM [ARGUMENT ...]
 
-Run a Python script, a module, or a program such as torchrun, with the drop-in active in it and in its children.
+Run a Python script, a module, a shell script or a program such as torchrun, with the drop-in active in it and in
+its children.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import signal
 import subprocess
 import sys
 
+from fusedops.cli import _shell_scripts
 from fusedops.dropin import pass_to_children
 
 
@@ -20,7 +22,10 @@ def _command(arguments: list[str]) -> list[str] | None:
     target = arguments[0]
     if target.startswith("-"):  # -m, -c, -u and the rest are Python's own options.
         return [sys.executable, *arguments]
-    if not target.endswith(".py"):
+    shell = None if target.lower().endswith(".py") else _shell_scripts.interpreter(target)
+    if shell is not None:
+        return [*shell, *_shell_scripts.as_arguments(target), *arguments[1:]]
+    if not target.lower().endswith(".py"):
         # This environment's own launchers come first, even if it has not been activated.
         program = shutil.which(target, path=os.path.dirname(sys.executable)) or shutil.which(target)
         if program is not None:
@@ -51,6 +56,9 @@ def main(arguments: list[str]) -> int:
         )
         return 127
     pass_to_children()
+    warning = _shell_scripts.keep_active(command)
+    if warning:
+        print(f"fusedops run: {warning}", file=sys.stderr, flush=True)
     try:
         if sys.platform == "win32":
             return _run_as_child(command)

@@ -1,4 +1,5 @@
-"""List the extensions that a checkout would compile, whether fusedops serves them, and the repairs that apply.
+"""Say whether a checkout will run in this environment: which of its extensions fusedops serves, which of its imports
+are not installed, and which names that it uses the installed libraries have removed.
 
 None of the checkout's code is run. The exit status is 1 if an extension that we serve has sources that we do not know.
 """
@@ -6,62 +7,52 @@ None of the checkout's code is run. The exit status is 1 if an extension that we
 from __future__ import annotations
 
 import argparse
-import re
+import json
+import os
 from pathlib import Path
+from typing import Any, Iterator
 
-from fusedops.dropin import recognition, repairs, sources, survey
-
-
-def _verdict(request: survey.Request) -> tuple[str, list[str]]:
-    extension = sources.find_extension(request.name)
-    listed = request.sources
-    if extension is not None and not listed:  # The list is computed at run time; the files are usually alongside.
-        listed = [path for path in (request.file.with_name(name) for name in extension.sources) if path.is_file()]
-    found = None if extension is None else sources.differences(extension, listed)
-    if found is None:
-        return "not served", []
-    if not found or request.name in recognition.trusted():
-        return "served", found
-    return "MODIFIED", [*found, f"if it computes the same, set FUSEDOPS_TRUST={request.name}"]
+from fusedops.cli._output import show
+from fusedops.diagnosis.survey import survey
+from fusedops.dropin import repairs
 
 
-def _state(repair: repairs.Repair) -> str:
-    if repair not in repairs.enabled():
-        return f"switched off by {repairs.SWITCH}"
-    try:
-        return "applies" if repair.needed() else "not needed with the installed versions"
-    except Exception as error:  # A broken library is for `fusedops doctor` to explain.
-        return f"depends on a library that does not import ({error})"
+def _place(entry: dict[str, Any]) -> str:
+    return "{file}:{line}".format(**entry) + (" (in a try statement)" if entry.get("guarded") else "")
+
+
+def _lines(report: dict[str, list[dict[str, Any]]], root: Path) -> Iterator[str]:
+    for entry in report["skipped"]:
+        yield "Skipped {file}: {reason}".format(**entry)
+    readable = " that could be read" if report["skipped"] else ""
+    yield "Extensions:" if report["extensions"] else f"No extension is compiled by the Python files{readable} in {root}."
+    for entry in report["extensions"]:
+        yield f"  {entry['status'].replace('modified', 'MODIFIED'):11} {entry['name']:22} {_place(entry)}"
+        yield from (f"      {note}" for note in entry["notes"])
+
+    yield "Repairs:" if report["repairs"] else "No repair applies."
+    for entry in report["repairs"]:
+        yield f"  {entry['name']:22} {'applies' if entry['enabled'] else f'switched off by {repairs.SWITCH}'}"
+
+    yield "Removed names:" if report["removed_names"] else "No removed name is used."
+    for entry in sorted(report["removed_names"], key=lambda entry: entry["repaired"]):
+        advice = f"; use {entry['advice']}" if entry["advice"] else ""
+        yield f"  {'repaired' if entry['repaired'] else 'NOT REPAIRED':12} {entry['name']:34} {_place(entry)}{advice}"
+
+    yield "Not installed:" if report["missing_imports"] else "Every import is installed."
+    for entry in report["missing_imports"]:
+        name = f'"{entry["pip"]}"' if "<" in str(entry["pip"]) else entry["pip"]
+        cure = f"{'perhaps ' * entry['pip_is_guess']}pip install {name}" if name else "from its own repository"
+        yield f"  {entry['module']:22} {cure:34} {_place(entry)}"
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="fusedops scan", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
-    root = parser.parse_args(arguments).folder
-    if not root.is_dir():
-        parser.error(f"{root} is not a folder. Give the path of a checkout.")
-
-    requests, signs = [], set()
-    for file in survey.python_files(root):
-        try:
-            content = file.read_bytes() if file.is_file() else b""
-            text = content.decode(errors="replace")
-            signs |= {repair.name for repair in repairs.REPAIRS if re.search(repair.sign, text)}
-            requests += survey.requests_in(content, file, root)
-        except (OSError, SyntaxError, ValueError, RecursionError) as error:
-            print(f"Skipped {file.relative_to(root)}: {error}")
-
-    print("Extensions:" if requests else f"No extension is compiled by the Python files under {root}.")
-    verdicts = set()
-    for request in requests:
-        verdict, notes = _verdict(request)
-        verdicts.add(verdict)
-        print(f"  {verdict:11} {request.name:22} {request.file.relative_to(root)}:{request.line}")
-        for note in notes:
-            print(f"      {note}")
-    if "served" in verdicts:
-        print("Repairs:" if signs else "No repair applies.")
-        for repair in repairs.REPAIRS:
-            if repair.name in signs:
-                print(f"  {repair.name:22} {_state(repair)}")
-    return int("MODIFIED" in verdicts)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    options = parser.parse_args(arguments)
+    if not os.path.isdir(options.folder):
+        parser.error(f"{options.folder} is not a folder. Give the path of a checkout.")
+    report = survey(options.folder)
+    show(json.dumps(report, indent=1).splitlines() if options.json else _lines(report, options.folder))
+    return int(any(entry["status"] == "modified" for entry in report["extensions"]))

@@ -1,1 +1,1 @@
-"""What `fusedops doctor` finds out, and what it makes of it. Private."""
+"""What `fusedops doctor` finds out about a machine, and `fusedops scan` about a checkout. Private."""

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from fusedops import __version__, _build_info
 from fusedops.dropin import STARTUP_FOLDER, switch
+from fusedops.toolchain import pythons
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
@@ -69,9 +73,38 @@ def _torch() -> dict[str, Any]:
         return {"error": describe(error), "missing": isinstance(error, ModuleNotFoundError) and error.name == "torch"}
 
 
+def _nvcc() -> str | None:
+    """The release of the toolkit that a source build would take."""
+    homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
+    folders = [*(os.path.join(home, "bin") for home in homes), *os.get_exec_path(), "/usr/local/cuda/bin"]
+    try:
+        nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
+        output = subprocess.run([nvcc, "--version"], capture_output=True, timeout=30, check=False).stdout if nvcc else b""
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.search(rb"release (\d+\.\d+)", output)
+    return match.group(1).decode() if match else None
+
+
+def _system() -> dict[str, Any]:
+    """What decides which commands work here."""
+    in_container = any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d")))
+    return {
+        "processor": {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine()),
+        "wsl": "microsoft" in platform.release().lower(),
+        "container": in_container or "KUBERNETES_SERVICE_HOST" in os.environ,
+        "jetson": os.path.exists("/etc/nv_tegra_release"),
+        "nvcc": _nvcc(),
+        "programs": [name for name in ("docker", "podman", "ubuntu-drivers") if shutil.which(name)],
+        "runs_build_scripts": pythons.can_provide(),
+        "hidden_gpus": "CUDA_VISIBLE_DEVICES" in os.environ,
+    }
+
+
 def gather() -> dict[str, Any]:
     return {
         "python": {"version": sys.version.split()[0], "executable": sys.executable, "platform": sys.platform},
+        "system": _system(),
         "wheel": _wheel(),
         "driver": _driver(),
         "torch": _torch(),

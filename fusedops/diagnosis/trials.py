@@ -15,6 +15,10 @@ from fusedops.diagnosis.facts import describe
 # Relative error in norm. A wrong kernel is off by about 1; rounding near a kink explains a few percent in 16 bits.
 _LIMITS = {torch.float32: 1e-2, torch.float16: 1e-1}
 
+# Launchers choose other kernels once a tensor fills the GPU, which is at up to 4,096 elements for each multiprocessor.
+_SMALL = (2, 4, 30, 34)
+_LARGE_PLANE = (16, 62, 68)
+
 
 def _filter(x: Tensor, taps: int) -> Tensor:
     return fusedops.setup_filter(list(range(1, taps + 1)), x.device)
@@ -42,9 +46,15 @@ _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
 }
 
 
-def _error(op: Callable[[Tensor, Tensor, str], Tensor], device: torch.device, dtype: torch.dtype) -> float:
+def _large_batch(device: torch.device) -> int:
+    return _native.processors(torch.empty(0, device=device)) // _LARGE_PLANE[0] + 1
+
+
+def _error(op: Callable[[Tensor, Tensor, str], Tensor], device: torch.device, dtype: torch.dtype, size: str) -> float:
     generator = torch.Generator().manual_seed(0)
-    x, b = (torch.randn(shape, generator=generator).to(dtype) for shape in ((2, 4, 30, 34), (4,)))
+    shape = _SMALL if size == "small" else (_large_batch(device), *_LARGE_PLANE)
+    x, b = (torch.randn(sizes, generator=generator).to(dtype) for sizes in (shape, shape[1:2]))
+    x = x.contiguous(memory_format=torch.channels_last) if size == "large channels-last" else x
     results = []
     for place, precision, impl in ((device, dtype, "cuda"), (torch.device("cpu"), torch.float64, "ref")):
         leaf = x.to(place, precision).detach().requires_grad_()
@@ -53,18 +63,26 @@ def _error(op: Callable[[Tensor, Tensor, str], Tensor], device: torch.device, dt
     return float(torch.stack([(got - want).norm() / want.norm() for got, want in zip(*results)]).max())
 
 
-def _try(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    row = {"op": name, "device": str(device), "dtype": str(dtype).partition(".")[2]}
+def _try(name: str, device: torch.device, dtype: torch.dtype, size: str) -> dict[str, Any]:
+    row = {"op": name, "device": str(device), "dtype": str(dtype).partition(".")[2], "size": size}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The fallback's warning is reported as a fault.
-            error = _error(_OPS[name], device, dtype)
+            error = _error(_OPS[name], device, dtype, size)
             backend = "kernel" if _native.serves(torch.empty(0, device=device)) else "plain PyTorch"
     except Exception as failure:
         return {**row, "ok": False, "detail": describe(failure)}
     return {**row, "ok": error <= _LIMITS[dtype], "detail": f"{backend}, error {error:.0e}"}
 
 
+def _try_all(device: torch.device) -> list[dict[str, Any]]:
+    rows = [_try(name, device, dtype, "small") for name in _OPS for dtype in _LIMITS]
+    if any(row["detail"].startswith("kernel") for row in rows):  # Plain PyTorch takes one way for every size.
+        rows += [_try(name, device, dtype, "large") for name in _OPS for dtype in _LIMITS]
+        rows += [_try(name, device, torch.float16, "large channels-last") for name in ("bias_act", "upfirdn2d")]
+    return rows
+
+
 def run() -> list[dict[str, Any]]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    return [_try(name, device, dtype) for device in gpus or [torch.device("cpu")] for name in _OPS for dtype in _LIMITS]
+    return [row for device in gpus or [torch.device("cpu")] for row in _try_all(device)]

@@ -1,4 +1,4 @@
-"""Answers a repository's requests to compile a known extension with our prebuilt one.
+"""Answers a repository's requests to compile a known extension with our prebuilt one, and starts the repairs.
 
 This runs at the start of every activated process, so it imports nothing of weight until a hook fires.
 """
@@ -6,11 +6,13 @@ This runs at the start of every activated process, so it imports nothing of weig
 from __future__ import annotations
 
 import os
+import sys
 
 from fusedops.dropin import imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from typing import Any
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -22,27 +24,47 @@ class _Deferred:
     def __init__(self, module: str, function: str) -> None:
         self._module, self._function = f"{__name__}.{module}", function
 
-    def __call__(self, argument: Any) -> Any:
-        return getattr(__import__(self._module, fromlist=["_"]), self._function)(argument)
+    def __call__(self, *arguments: Any) -> Any:
+        return getattr(__import__(self._module, fromlist=["_"]), self._function)(*arguments)
 
 
 _patch_torch_loader = _Deferred("loaders", "patch_torch_loader")
 _patch_nvidia_loader = _Deferred("loaders", "patch_nvidia_loader")
-_find_prebuilt = _Deferred("loaders", "find_prebuilt")
-_notice = _Deferred("recognition", "notice")
-_find_apex_module = _Deferred("apex_modules", "find_module")
+_fill_prebuilt = _Deferred("loaders", "fill_prebuilt")
+_serve_late = _Deferred("loaders", "serve_late")
+_notice_module = _Deferred("recognition", "notice_module")
+_notice_program = _Deferred("recognition", "notice_program")
+_notice_checkpoints = _Deferred("recognition", "notice_checkpoints")
+_fill_apex_module = _Deferred("apex_modules", "fill_module")
 _notice_apex = _Deferred("apex_modules", "notice")
 _answer_deepspeed = _Deferred("apex_modules", "answer_deepspeed")
+_start_repairs = _Deferred("repairs", "start")
 
 APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda")
-# The extensions of sources.py that have a `package`.
-PREBUILT_NAMES = ("bias_act_cuda", "upfirdn2d_cuda", "fused_act_ext", "upfirdn2d_ext")
-# What a known repository imports before anything of its own that needs a repair.
-_FIRST_MODULES = ("torch_utils", "op", "util.datasets")
+# The extensions of sources.py that are imported and not loaded, each with the package that has its sources.
+PREBUILT_NAMES = {
+    "bias_act_cuda": "third_party.bias_act",
+    "upfirdn2d_cuda": "third_party.upfirdn2d",
+    "fused_act_ext": "ops.fused_act",
+    "upfirdn2d_ext": "ops.upfirdn2d",
+}
+# The Python wrappers of the known extensions. Forks rename the folders, and keep these file names.
+_WRAPPERS = ("bias_act", "upfirdn2d", "filtered_lrelu", "fused_act")
+# A module with one of these names is read for known content before it runs.
+_TELLING_NAMES = (*_WRAPPERS, "conv2d_gradfix", "grid_sample_gradfix", "non_leaking", "persistence", "torch_utils", "op")
+
+
+def _find_prebuilt(name: str) -> ModuleSpec | None:
+    return imports.stand_in(name, _fill_prebuilt) if imports.imported(PREBUILT_NAMES[name.rpartition(".")[2]]) else None
+
+
+def _find_apex_module(name: str) -> ModuleSpec | None:
+    # They are top-level modules: another package's `amp_C` is not apex's.
+    return None if "." in name else imports.stand_in(name, _fill_apex_module)
 
 
 def install_hooks() -> None:
-    """Activate this process only. Safe to repeat."""
+    """Activate this process only. Repairs wait until it shows known content. Safe to repeat."""
     imports.after("torch.utils.cpp_extension", _patch_torch_loader)
     imports.after("custom_ops", _patch_nvidia_loader)
     for name in PREBUILT_NAMES:
@@ -51,14 +73,14 @@ def install_hooks() -> None:
         imports.supply(name, _find_apex_module)
     imports.before("apex", _notice_apex)
     imports.after("deepspeed.ops.adam.fused_adam", _answer_deepspeed)
-    for name in _FIRST_MODULES:
-        imports.before(name, _notice)
-        for module in imports.imported(name):
-            _notice(module)
+    for name in _TELLING_NAMES:
+        imports.before(name, _notice_module)
+    imports.before("torch", _notice_program)
+    imports.after("torch.serialization", _notice_checkpoints)
 
 
 def pass_to_children() -> None:
-    """Make every Python started from this environment run `install_hooks`, through startup/sitecustomize.py."""
+    """Make every Python started from this environment call `activate`, through startup/sitecustomize.py."""
     if os.pathsep in STARTUP_FOLDER:
         raise RuntimeError(
             f"fusedops is installed under {STARTUP_FOLDER!r}, and PYTHONPATH cannot hold a path with {os.pathsep!r}. "
@@ -70,6 +92,10 @@ def pass_to_children() -> None:
 
 
 def activate() -> None:
-    """Serve known extensions in this process and in those it starts. Call it before importing the repository's ops."""
+    """Serve known extensions and make the additive repairs, in this process and in those that it starts."""
     pass_to_children()
+    imports.attempt("its repairs", _start_repairs)
     install_hooks()
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2] in _WRAPPERS and not name.startswith("fusedops."):
+            imports.attempt(f"its extension for {name}", _serve_late, module)

@@ -1,4 +1,8 @@
-"""Runs callbacks just before or after a module is imported, without importing it ourselves."""
+"""Runs callbacks just before or after a module is imported, without importing it ourselves.
+
+Python holds its global import lock while it asks a finder, and detects no deadlock on that lock. So nothing here, and
+no supplier, may import a module from within `find_spec`. Callbacks and loaders run outside that lock.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,41 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable, Sequence
 
-    # One that runs before the module may return a function to run after it, even if the import fails.
-    Callback = Callable[[ModuleType], Any]
+    Callback = Callable[[ModuleType], object]
     Supplier = Callable[[str], "ModuleSpec | None"]
+else:
+    ModuleSpec = type(sys.__spec__)  # Importing importlib would slow the start of every process.
 
 # All are keyed by the last parts of a module's name, since repositories are also vendored as subpackages.
 _before: dict[str, list[Callback]] = {}
 _after: dict[str, list[Callback]] = {}
 _suppliers: dict[str, list[Supplier]] = {}
 _last_parts: set[str] = set()  # Turns nearly every import away with one look-up.
+_failed: set[str] = set()
+
+
+def attempt(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that the program did not ask for. If it raises, warn once about `what` and return None."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if what not in _failed:
+            _failed.add(what)
+            _warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).")
+        return None
+
+
+def _warn(message: str) -> None:
+    import warnings
+
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    except RuntimeWarning:  # `-W error` must not turn our failure into the program's.
+        print(message, file=sys.stderr)
+
+
+def _notify(callback: Callback, module: ModuleType) -> None:
+    attempt(f"its hook on {getattr(module, '__name__', module)}", callback, module)
 
 
 def _matching(table: dict[str, list[Any]], name: str) -> list[Any]:
@@ -41,14 +71,28 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        finishers = [callback(module) for callback in _matching(_before, self._spec.name)]
-        try:
-            self._loader.exec_module(module)
-        finally:
-            for finish in filter(None, finishers):
-                finish()
+        for callback in _matching(_before, self._spec.name):
+            _notify(callback, module)
+        self._loader.exec_module(module)
         for callback in _matching(_after, self._spec.name):
-            callback(module)
+            _notify(callback, module)
+
+
+class _FillingLoader:
+    def __init__(self, fill: Callback) -> None:
+        self.exec_module = fill
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+
+def stand_in(name: str, fill: Callback) -> ModuleSpec:
+    """What a supplier returns. `fill` gets an empty module; it may import, and may raise ModuleNotFoundError."""
+    return ModuleSpec(name, _FillingLoader(fill))  # type: ignore[arg-type]
+
+
+def not_found(name: str) -> ModuleNotFoundError:
+    return ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
 class _Watcher:
@@ -79,15 +123,34 @@ def imported(ending: str) -> list[ModuleType]:
     return [module for name, module in list(sys.modules.items()) if ends_with(name, ending) and module is not None]
 
 
+def _when_complete(module: ModuleType, callback: Callback) -> None:
+    """Call back now or, if the module is half imported, when importlib clears the `_initializing` of its spec."""
+    spec: Any = object.__getattribute__(module, "__dict__").get("__spec__")  # Does not wake a lazy module.
+    if getattr(spec, "_initializing", False):
+
+        class Waiting(type(spec)):  # type: ignore[misc]
+            def __setattr__(self, name: str, value: object) -> None:
+                super().__setattr__(name, value)
+                if name == "_initializing" and not value and spec.name in sys.modules:
+                    _notify(callback, module)
+
+        spec.__class__ = Waiting
+    if not getattr(spec, "_initializing", False):  # Asked again, since another thread may have just finished.
+        _notify(callback, module)
+
+
 def before(ending: str, callback: Callback) -> None:
+    """Also calls back for what is imported, or being imported, already."""
     _register(_before, ending, callback)
+    for module in imported(ending):
+        _notify(callback, module)
 
 
 def after(ending: str, callback: Callback) -> None:
-    """Also calls back for what is imported already, so a callback may see one module more than once."""
+    """The callback never sees a half-imported module. It sees those imported already, so may see one twice."""
     _register(_after, ending, callback)
     for module in imported(ending):
-        callback(module)
+        attempt(f"its hook on {ending}", _when_complete, module, callback)
 
 
 def supply(ending: str, supplier: Supplier) -> None:

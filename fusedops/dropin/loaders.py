@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from importlib.machinery import ModuleSpec
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
-from fusedops.dropin import imports
+from fusedops.dropin import content, imports
 from fusedops.dropin.recognition import accepts, fill_plugin
 from fusedops.dropin.sources import find_extension
 
@@ -29,14 +29,49 @@ def _serve(name: str, sources: Any, folder: Any = None) -> ModuleType | None:
     return plugin
 
 
-def _wrap(module: ModuleType, name: str, answer: Callable[..., ModuleType | None]) -> None:
+class _Unbuilt(ModuleType):
+    """Stands for an extension that failed to build, so that only its use is an error."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise (AttributeError if name.startswith("__") else RuntimeError)(self.__doc__)
+
+
+def _after_failed_build(error: Exception, name: str = "", sources: Any = (), *_: Any, **__: Any) -> ModuleType | None:
+    """Add what to do to the error. Return a module if the program can go on without the extension."""
+    advice = (
+        f"fusedops does not serve the extension {name!r}, and compiling it failed. It needs ninja, a C++ compiler "
+        "and the CUDA toolkit of torch's version (set CUDA_HOME)."
+    )
+    # With BASICSR_JIT=True, importing any of BasicSR builds its deformable convolution, which few networks use.
+    if name == "deform_conv" and any(Path(source).parts[-4:-1] == ("ops", "dcn", "src") for source in sources):
+        advice += " Or unset BASICSR_JIT: BasicSR's networks then use torchvision's deformable convolution."
+        warnings.warn(f"{advice} Networks without that layer are not affected.", RuntimeWarning, stacklevel=3)
+        return _Unbuilt(name, f"{advice} The build said: {error}")
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n{advice}",)
+    return None
+
+
+def _wrap(
+    module: ModuleType,
+    name: str,
+    answer: Callable[..., ModuleType | None],
+    recover: Callable[..., ModuleType | None] = lambda *_, **__: None,
+) -> None:
     original = vars(module).get(name)
     if original is None or hasattr(original, _WRAPPED):
         return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return answer(*args, **kwargs) or original(*args, **kwargs)
+        plugin = answer(*args, **kwargs)
+        try:
+            return plugin or original(*args, **kwargs)
+        except Exception as error:
+            plugin = recover(error, *args, **kwargs)
+            if plugin is None:
+                raise
+            return plugin
 
     setattr(wrapper, _WRAPPED, True)
     setattr(module, name, wrapper)
@@ -48,7 +83,7 @@ def patch_torch_loader(module: ModuleType) -> None:
     def answer(name: str = "", sources: Any = (), *_: Any, **options: Any) -> ModuleType | None:
         return _serve(name, sources) if options.get("is_python_module", True) else None
 
-    _wrap(module, "load", answer)
+    _wrap(module, "load", answer, _after_failed_build)
 
 
 def patch_nvidia_loader(module: ModuleType) -> None:
@@ -69,22 +104,34 @@ def patch_nvidia_loader(module: ModuleType) -> None:
         _wrap(module, name, answer)
 
 
-class FillingLoader:
-    """Makes an empty module, and has `fill` put the functions in."""
-
-    def __init__(self, fill: Callable[[ModuleType], object]) -> None:
-        self.exec_module = fill
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-
-def find_prebuilt(name: str) -> ModuleSpec | None:
+def fill_prebuilt(module: ModuleType) -> None:
     """For extensions that their package expects setup.py to have built. They exist only for that package."""
-    extension = find_extension(name.rpartition(".")[2])
+    extension = find_extension(module.__name__.rpartition(".")[2])
     assert extension is not None
-    for package in imports.imported(extension.package):
-        for folder in getattr(package, "__path__", ()):
-            if accepts(extension, [Path(folder, "src", source) for source in extension.sources]):
-                return ModuleSpec(name, FillingLoader(functools.partial(fill_plugin, extension=extension)))  # type: ignore[arg-type]
-    return None
+    folders = [folder for package in imports.imported(extension.package) for folder in getattr(package, "__path__", ())]
+    if not any(accepts(extension, [Path(folder, "src", name) for name in extension.sources]) for folder in folders):
+        raise imports.not_found(module.__name__)
+    fill_plugin(module, extension)
+
+
+def serve_late(wrapper: ModuleType) -> None:
+    """For an extension's Python wrapper that was imported before activation, and may have given up on its build."""
+    names, file = vars(wrapper), vars(wrapper).get("__file__")
+    if not file or not content.has_known_sources(Path(file).parent):
+        return
+    if "_plugin" in names:  # NVIDIA's wrappers load on first use. ADA's remember a failure in `_inited`.
+        if names["_plugin"] is None and "_inited" in names:
+            names["_inited"] = False
+    elif not any(_is_plugin(value) for value in names.values()):
+        # The others load while they are imported. Run the file again, and keep the plugin and the flags that it sets.
+        # Its functions and classes stay, because the program holds them already.
+        again = {name: value for name, value in names.items() if name.startswith("__")}
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), again)
+        names.update({name: value for name, value in again.items() if _is_plugin(value) or isinstance(value, bool)})
+
+
+def _is_plugin(value: object) -> bool:
+    """Ours or a real build. A Python file of the same name is a wrapper."""
+    if not isinstance(value, ModuleType) or str(vars(value).get("__file__")).endswith(".py"):
+        return False
+    return find_extension(value.__name__.rpartition(".")[2]) is not None

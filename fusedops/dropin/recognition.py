@@ -1,22 +1,21 @@
-"""Decides whether a request gets our extension, and notices when a repository that we know is in use."""
+"""Decides whether a request gets our extension, and starts the repairs when the process shows known content."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import os
+import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Sequence
+from typing import Any, Sequence
 
-from fusedops.dropin import repairs
-from fusedops.dropin.sources import EXTENSIONS, Extension, differences
+from fusedops.dropin import content, imports, repairs
+from fusedops.dropin.sources import Extension, differences, trusted
 
 _refused: set[str] = set()
-
-
-def trusted() -> list[str]:
-    return os.environ.get("FUSEDOPS_TRUST", "").replace(",", " ").split()
 
 
 def accepts(extension: Extension, sources: Sequence[Path]) -> bool:
@@ -25,7 +24,7 @@ def accepts(extension: Extension, sources: Sequence[Path]) -> bool:
     if found is None:
         return False
     if not found or extension.name in trusted():
-        repairs.start(sources[0].absolute().parent)
+        imports.attempt("its repairs", repairs.start, True)
         return True
     if extension.name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the same files.
         _refused.add(extension.name)
@@ -46,17 +45,45 @@ def fill_plugin(plugin: ModuleType, extension: Extension) -> ModuleType:
     return plugin
 
 
-def _holds_known_sources(folder: Path) -> bool:
-    for extension in EXTENSIONS:
-        sources = [folder / name for name in extension.sources]
-        if sources[0].is_file() and (differences(extension, sources) == [] or extension.name in trusted()):
-            return True
-    return False
+def notice_module(module: ModuleType) -> None:
+    """For a module, about to run, whose name the known repositories use."""
+    if repairs.content_is_known() or module.__name__.startswith(("fusedops.", "torch.")):
+        return
+    file = vars(module).get("__file__")
+    folders = vars(module).get("__path__") or ([os.path.dirname(file)] if file else [])
+    if (file and content.is_known_file(Path(file))) or any(content.has_known_sources(Path(f)) for f in folders):
+        repairs.start(True)
 
 
-def notice(package: ModuleType) -> None:
-    """Start the repairs if this package, about to run, belongs to a checkout with sources that we know."""
-    for folder in getattr(package, "__path__", None) or [os.path.dirname(getattr(package, "__file__", None) or "")]:
-        root = Path(folder).absolute().parent
-        if folder and any(_holds_known_sources(root / home) for home in ("op", "torch_utils/ops")):
-            repairs.start(root)
+def notice_program(torch: ModuleType) -> None:
+    """A script often meets a removed name before it imports its network, so look ahead when it imports torch."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if torch.__name__ == "torch" and script and not repairs.content_is_known() and content.is_known_program(Path(script)):
+        repairs.start(True)
+
+
+def notice_checkpoints(serialization: Any) -> None:
+    """For torch.serialization. If `load` refuses a known checkpoint before the repairs have started, try with them."""
+    original = serialization.load
+    if repairs.has_started() or hasattr(original, "_fusedops_wrapper"):
+        return
+
+    @functools.wraps(original)
+    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+        is_path = isinstance(f, (str, os.PathLike))
+        start = 0 if is_path else f.tell() if getattr(f, "seekable", bool)() else None
+        try:
+            return original(f, *args, **kwargs)
+        except serialization.pickle.UnpicklingError:
+            if repairs.has_started() or start is None:
+                raise
+            with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
+                stream.seek(start)
+                if not content.is_known_checkpoint(stream):
+                    raise
+                stream.seek(start)
+        repairs.start(True)
+        return original(f, *args, **kwargs)
+
+    vars(load)["_fusedops_wrapper"] = True
+    serialization.load = load

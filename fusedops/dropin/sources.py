@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple, Sequence
+
+from fusedops.dropin import PREBUILT_NAMES
 
 
 class Extension(NamedTuple):
@@ -14,7 +17,11 @@ class Extension(NamedTuple):
     functions: dict[str, str]  # Its name for each, and ours.
     sources: dict[str, tuple[str, ...]]  # File name: digests of the revisions whose maths we implement.
     headers: dict[str, tuple[str, ...]]  # These lie beside the sources, whether or not the caller lists them.
-    package: str = ""  # If set, the extension is imported, not loaded, by this package, which has the sources in src/.
+
+    @property
+    def package(self) -> str:
+        """If set, the extension is imported, not loaded, by this package, which has the sources in src/."""
+        return PREBUILT_NAMES.get(self.name, "")
 
 
 # Revisions in order: stylegan3, stylegan2-ada-pytorch where it differs, R3GAN; and for the last two extensions,
@@ -77,8 +84,8 @@ _FUSED, _UPFIRDN2D = _LOADED[-2:]
 EXTENSIONS = (
     *_LOADED,
     # BasicSR
-    _FUSED._replace(name="fused_act_ext", package="ops.fused_act"),
-    _UPFIRDN2D._replace(name="upfirdn2d_ext", package="ops.upfirdn2d"),
+    _FUSED._replace(name="fused_act_ext"),
+    _UPFIRDN2D._replace(name="upfirdn2d_ext"),
     # imaginaire
     Extension(
         "bias_act_cuda",
@@ -86,7 +93,6 @@ EXTENSIONS = (
         {"bias_act_cuda": "bias_act"},
         {"bias_act_cuda.cc": ("14477b8edfaf7c78",), "bias_act_cuda_kernel.cu": ("663d54276d0f0df6",)},
         {"bias_act_cuda.h": ("029ec3eea64915bb",)},
-        "third_party.bias_act",
     ),
     Extension(
         "upfirdn2d_cuda",
@@ -94,11 +100,10 @@ EXTENSIONS = (
         {"upfirdn2d_cuda": "upfirdn2d"},
         {"upfirdn2d_cuda.cc": ("5c590c4d6eccf105",), "upfirdn2d_cuda_kernel.cu": ("936a410b30a68b61",)},
         {"upfirdn2d_cuda.h": ("f8d53b4e4def6343",)},
-        "third_party.upfirdn2d",
     ),
 )
 
-_IGNORED = re.compile(r"//[^\r\n]*|/\*.*?\*/|\\\r?\n|\s+", re.DOTALL)
+_IGNORED = re.compile(r"//[^\r\n]*|/\*.*?\*/|\\(?:\r\n?|\n)|\s+", re.DOTALL)
 
 
 def digest(content: bytes) -> str:
@@ -110,6 +115,11 @@ def digest(content: bytes) -> str:
 
 def find_extension(name: str) -> Extension | None:
     return next((extension for extension in EXTENSIONS if extension.name == name), None)
+
+
+def trusted() -> list[str]:
+    """The extensions that the user wants served whatever their sources say."""
+    return re.findall(r"[^\s,;]+", os.environ.get("FUSEDOPS_TRUST", "").lower())
 
 
 def differences(extension: Extension, sources: Sequence[Path]) -> list[str] | None:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import site
+import subprocess
+import sys
 import sysconfig
+import tempfile
 from pathlib import Path
+
+from fusedops.dropin import STARTUP_FOLDER
 
 _NAME = "fusedops-dropin.pth"
 
@@ -13,10 +19,34 @@ _CODE = "try:\n from fusedops.dropin import install_hooks\nexcept ImportError:\n
 CONTENT = f"# Written by `fusedops enable`; `fusedops disable` removes it.\nimport sys; exec({_CODE!r}, {{}})\n"
 
 
+def _site_folders() -> list[Path]:
+    """Those that Python reads, the usual one first. On Debian, sysconfig may name one that it does not read."""
+    usual = Path(sysconfig.get_path("purelib"))
+    return sorted(map(Path, site.getsitepackages()), key=lambda folder: folder != usual)
+
+
 def path(user: bool) -> Path:
-    return Path(site.getusersitepackages() if user else sysconfig.get_path("purelib"), _NAME)
+    return (Path(site.getusersitepackages()) if user else _site_folders()[0]) / _NAME
 
 
 def existing() -> list[Path]:
-    """The files that this Python reads."""
-    return [file for file in {path(False), path(bool(site.ENABLE_USER_SITE))} if file.is_file()]
+    """The files of this environment. A virtual one may also read its base's, which are not its own."""
+    folders = {Path(sysconfig.get_path("purelib")), path(False).parent, path(bool(site.ENABLE_USER_SITE)).parent}
+    return sorted(folder / _NAME for folder in folders if (folder / _NAME).is_file())
+
+
+def write(file: Path) -> None:
+    """A process that starts meanwhile never sees half a line, and several may write at once."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".fusedops-") as folder:
+        partial = Path(folder, _NAME)
+        partial.write_text(CONTENT, encoding="ascii")
+        partial.chmod(0o644)  # Every user of the environment reads it, whatever our umask is.
+        partial.replace(file)
+
+
+def activates_new_processes() -> bool:
+    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != STARTUP_FOLDER]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(entries)}
+    check = "import sys; sys.exit('fusedops.dropin' not in sys.modules)"
+    return subprocess.run([sys.executable, "-c", check], env=variables, capture_output=True, check=False).returncode == 0

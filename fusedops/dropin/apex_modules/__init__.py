@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
-from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any, Callable
+from typing import Any
 
 from fusedops.dropin import repairs
-from fusedops.dropin.loaders import FillingLoader
 
 
-def find_module(name: str) -> ModuleSpec | None:
-    def fill(module: ModuleType) -> None:
-        ours = importlib.import_module(f"{__name__}.{name.lower()}")
-        module.__doc__ = f"fusedops, standing in for apex's compiled module {name}."
-        vars(module).update({function: getattr(ours, function) for function in ours.__all__})
-
-    # They are top-level modules: another package's `amp_C` is not apex's.
-    return None if "." in name else ModuleSpec(name, FillingLoader(fill))  # type: ignore[arg-type]
+def fill_module(module: ModuleType) -> None:
+    ours = importlib.import_module(f"{__name__}.{module.__name__.lower()}")
+    module.__doc__ = f"fusedops, standing in for apex's compiled module {module.__name__}."
+    vars(module).update({function: getattr(ours, function) for function in ours.__all__})
 
 
 def answer_deepspeed(module: Any) -> None:
     """For deepspeed.ops.adam.fused_adam. Its builder looks in this table before it tries to compile."""
     loaded = getattr(getattr(module, "FusedAdamBuilder", None), "_loaded_ops", None)
     prebuilt = getattr(sys.modules.get("deepspeed.git_version_info"), "installed_ops", {}).get("fused_adam")
-    if isinstance(loaded, dict) and not prebuilt:
+    # On ROCm, DeepSpeed builds a kernel where we have only plain PyTorch.
+    if isinstance(loaded, dict) and not prebuilt and not module.torch.version.hip:
         from fusedops.dropin.apex_modules.amp_c import multi_tensor_adam
 
         loaded.setdefault("fused_adam", SimpleNamespace(multi_tensor_adam=multi_tensor_adam))
 
 
-def notice(package: ModuleType) -> Callable[[], object] | None:
-    """Runs before a package called apex."""
-    return repairs.run_first("torch-six", package) if package.__name__ == "apex" else None
+def notice(package: ModuleType) -> None:
+    """Runs before a package called apex. NVIDIA's has this folder, and its old revisions need the repairs."""
+    if any(os.path.isdir(os.path.join(folder, "multi_tensor_apply")) for folder in vars(package).get("__path__", ())):
+        repairs.start()

@@ -1,66 +1,68 @@
-"""Repairs to a repository's own modules, in memory. Each takes the module, and leaves one that it does not know."""
+"""Repairs to a repository's own modules. Each takes the module, and leaves one that it does not know."""
 
 from __future__ import annotations
 
-import collections.abc
+import functools
 import sys
-from types import ModuleType
 from typing import Any, Callable
-
-from fusedops._versions import parse_version
 
 
 def _parameters(function: Any) -> tuple[str, ...]:
-    code = getattr(function, "__code__", None)
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     return code.co_varnames[: code.co_argcount] if code else ()
 
 
-def replace_convolutions(module: ModuleType) -> None:
-    from fusedops.dropin.repairs import convolution
+def _is_in_known_checkout(module: Any) -> bool:
+    from pathlib import Path
 
-    if hasattr(module, "enabled") and hasattr(module, "weight_gradients_disabled"):
+    from fusedops.dropin import content
+
+    return "torch" in sys.modules and content.has_known_sources(Path(module.__file__).parent)
+
+
+def _arguments_of(operator: str) -> list[str]:
+    """Empty if this torch lacks the operator."""
+    schemas = sys.modules["torch"]._C._jit_get_schemas_for_operator(f"aten::{operator}")
+    return [argument.name for schema in schemas for argument in schema.arguments]
+
+
+def _put(module: Any, name: str, function: Callable[..., Any]) -> None:
+    """The function takes the module's name, so that a pickle of it refers to the repository and not to fusedops."""
+    function.__module__, function.__name__, function.__qualname__ = module.__name__, name, name
+    setattr(module, name, function)
+
+
+def replace_convolutions(module: Any) -> None:
+    has_switches = hasattr(module, "enabled") and hasattr(module, "weight_gradients_disabled")
+    # The module's own path is built on this operator.
+    if has_switches and _is_in_known_checkout(module) and not _arguments_of("cudnn_convolution_backward_weight"):
+        from fusedops.dropin.repairs import convolution
+
         for name, function in convolution.functions_for(module).items():
             if _parameters(getattr(module, name, None)) == _parameters(function):
-                setattr(module, name, function)
+                _put(module, name, function)
+
+
+def _declines_its_own_path(module: Any) -> bool:
+    """ADA's module refuses any torch that it was not written for, and then has no second derivative."""
+    import warnings
+
+    if not hasattr(module, "_should_use_custom_op"):
+        return False
+    enabled, module.enabled = module.enabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return not module._should_use_custom_op()
+    finally:
+        module.enabled = enabled
 
 
 def replace_grid_sample(module: Any) -> None:
-    from fusedops.ops.grid_sample import grid_sample
-
     function = getattr(module, "_GridSample2dForward", None) or getattr(module, "GridSampleForward", None)
-    if _parameters(getattr(function, "forward", None)) == ("ctx", "input", "grid"):
-        module.grid_sample = grid_sample
+    if _parameters(getattr(function, "forward", None)) != ("ctx", "input", "grid") or not _is_in_known_checkout(module):
+        return
+    if "output_mask" in _arguments_of("grid_sampler_2d_backward") or _declines_its_own_path(module):
+        from fusedops.ops.grid_sample import grid_sample
 
-
-def _parse_version(text: str) -> tuple[int, ...]:
-    """Orders releases. A pre-release counts as its release, which is how these modules want it."""
-    return parse_version(text, 3)
-
-
-def lend_pkg_resources(module: ModuleType) -> Callable[[], object]:
-    """Only while this module is imported: other libraries must not mistake the stand-in for the real package."""
-    stand_in = sys.modules["pkg_resources"] = ModuleType("pkg_resources")
-    vars(stand_in)["parse_version"] = _parse_version
-    return lambda: sys.modules.pop("pkg_resources", None)
-
-
-def tolerate_sampler_argument(module: ModuleType) -> None:
-    from torch.utils.data import Sampler
-
-    class TolerantSampler(Sampler):  # type: ignore[type-arg]
-        def __init__(self, data_source: object = None) -> None:
-            super().__init__()
-
-    sampler: Any = getattr(module, "InfiniteSampler", None)
-    if getattr(sampler, "__bases__", None) == (Sampler,):
-        sampler.__bases__ = (TolerantSampler,)
-
-
-def lend_torch_six(apex: ModuleType) -> Callable[[], object]:
-    """The 2020 revision of apex takes two names from it. They are there only while apex is imported."""
-    real = sys.modules.get("torch._six")  # Until torch 2.0 it exists, and has lost one of them.
-    six = sys.modules["torch._six"] = ModuleType("torch._six")
-    vars(six).update(
-        {**(vars(real) if real else {}), "container_abcs": collections.abc, "string_classes": (str, bytes)}
-    )
-    return lambda: sys.modules.pop("torch._six") if real is None else sys.modules.update({"torch._six": real})
+        _put(module, "grid_sample", functools.wraps(grid_sample)(lambda input, grid: grid_sample(input, grid)))

@@ -1,15 +1,22 @@
-"""What conv2d_gradfix is for, on torch 1.11 and later: convolutions whose derivatives of every order are again plain
-convolutions, and whose weight gradients can be switched off."""
+"""What conv2d_gradfix is for, on a torch that has dropped the operators behind it.
+
+torch's second derivative of a convolution is slow: it finds the weight's part by convolving with a filter as large as
+the image. Here every derivative is again a plain convolution. The forward pass and the first derivative stay torch's
+own, so a phase with no regulariser pays only for one hook. That hook gives the first derivatives a better backward
+pass, if a graph is being built through them.
+"""
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops._compat import is_autocasting
+from fusedops._compat import is_autocasting, is_dynamo_tracing, is_watched, revive
 
 
 class _Shape(NamedTuple):
@@ -22,52 +29,44 @@ class _Shape(NamedTuple):
     output_padding: tuple[int, ...]
     groups: int
 
-    def reversed(self, x_shape: torch.Size, y_shape: torch.Size, w_shape: torch.Size) -> _Shape:
-        """The convolution from y's gradient to x's. A stride may have left the end of x unread."""
-        axes = zip(x_shape[2:], y_shape[2:], w_shape[2:], self.stride, self.padding, self.dilation)
-        unread = tuple(x - ((y - 1) * s - 2 * p + d * (k - 1) + 1) for x, y, k, s, p, d in axes)
-        return self._replace(transposed=not self.transposed, output_padding=(0, 0) if self.transposed else unread)
+
+def _gradient(which: int, dy: Tensor, x: Tensor, w: Tensor, shape: _Shape) -> Tensor:
+    """For x (0) or for w (1). Of that one, only the shape and the layout are read."""
+    mask = [which == 0, which == 1, False]
+    gradient: Tensor = torch.ops.aten.convolution_backward(dy, x, w, None, *shape, mask)[which]
+    return gradient
 
 
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, b: Tensor | None, shape: _Shape, switches: Any) -> Tensor:
-        ctx.save_for_backward(x if w.requires_grad else None, w)
-        ctx.call = (shape, x.shape, switches)
-        return torch.convolution(x, w, b, *shape)
+class _InputGradient(torch.autograd.Function):
+    """dx as a function of dy and w. torch has computed it; the list hides it from autograd."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, w = ctx.saved_tensors
-        shape, x_shape, switches = ctx.call
-        dx = dw = None
-        if ctx.needs_input_grad[0]:
-            dx = _input_gradient(dy, w, x_shape, shape, switches)
-        if ctx.needs_input_grad[1] and not switches.weight_gradients_disabled:
-            dw = _WeightGradient.apply(dy, x, w.detach(), shape, switches)
-        return dx, dw, dy.sum([0, 2, 3]) if ctx.needs_input_grad[2] else None, None, None
+    def forward(ctx: Any, dy: Tensor, w: Tensor, computed: list[Tensor], shape: _Shape) -> Tensor:
+        ctx.save_for_backward(dy, w)
+        ctx.shape = shape
+        return computed[0].detach()
 
-
-def _input_gradient(dy: Tensor, w: Tensor, x_shape: torch.Size, shape: _Shape, switches: Any) -> Tensor:
-    dx: Tensor = _Convolve.apply(dy, w, None, shape.reversed(x_shape, dy.shape, w.shape), switches)
-    # An output padding at or above the stride, which a dilation allows, comes back as extra rows.
-    return dx if dx.shape == x_shape else dx[:, :, : x_shape[2], : x_shape[3]]
+    @staticmethod
+    def backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
+        dy, w = ctx.saved_tensors
+        d_dy = torch.convolution(ddx, w, None, *ctx.shape) if ctx.needs_input_grad[0] else None
+        return d_dy, _gradient(1, dy, ddx, w, ctx.shape) if ctx.needs_input_grad[1] else None, None, None
 
 
 class _WeightGradient(torch.autograd.Function):
+    """dw as a function of dy and x."""
+
     @staticmethod
-    def forward(ctx: Any, dy: Tensor, x: Tensor, like: Tensor, shape: _Shape, switches: Any) -> Tensor:
+    def forward(ctx: Any, dy: Tensor, x: Tensor, computed: list[Tensor], shape: _Shape) -> Tensor:
         ctx.save_for_backward(dy, x)
-        ctx.call = (shape, switches)
-        dw: Tensor = torch.ops.aten.convolution_backward(dy, x, like, None, *shape, [False, True, False])[1]
-        return dw
+        ctx.shape = shape
+        return computed[0].detach()
 
     @staticmethod
     def backward(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
         dy, x = ctx.saved_tensors
-        d_dy = _Convolve.apply(x, ddw, None, *ctx.call) if ctx.needs_input_grad[0] else None
-        d_x = _input_gradient(dy, ddw, x.shape, *ctx.call) if ctx.needs_input_grad[1] else None
-        return d_dy, d_x, None, None, None
+        d_dy = torch.convolution(x, ddw, None, *ctx.shape) if ctx.needs_input_grad[0] else None
+        return d_dy, _gradient(0, dy, x, ddw, ctx.shape) if ctx.needs_input_grad[1] else None, None, None
 
 
 def _pair(value: Any) -> tuple[int, ...]:
@@ -75,12 +74,35 @@ def _pair(value: Any) -> tuple[int, ...]:
     return items * 2 if len(items) == 1 else items
 
 
+def _after_backward(
+    switches: Any, x_ref: Any, w_ref: Any, options: tuple[Any, ...], gradients: tuple[Any, ...], dys: tuple[Any, ...]
+) -> tuple[Any, ...] | None:
+    if not (torch.is_grad_enabled() or switches.weight_gradients_disabled):
+        return None
+    dx, dw, *others = gradients
+    dw = None if switches.weight_gradients_disabled else dw
+    # The references are weak so that the hook keeps nothing alive. Under checkpointing they are dead.
+    x, w = revive(x_ref), revive(w_ref)
+    stride, padding, dilation, transposed, output_padding, groups = options
+    shape = _Shape(_pair(stride), _pair(padding), _pair(dilation), transposed, _pair(output_padding), groups)
+    if dx is not None and w is not None:
+        dx = _InputGradient.apply(dys[0], w, [dx], shape)
+    if dw is not None and x is not None:
+        dw = _WeightGradient.apply(dys[0], x, [dw], shape)
+    return (dx, dw, *others)
+
+
 def functions_for(switches: Any) -> dict[str, Callable[..., Tensor]]:
     """The two functions of a conv2d_gradfix module, obeying its `enabled` and `weight_gradients_disabled`."""
 
-    def is_wanted(x: Tensor, padding: Any) -> bool:
-        plain = x.dim() == 4 and not isinstance(padding, str) and not is_autocasting()
-        return bool(switches.enabled and plain and torch.is_grad_enabled())
+    def hooked(y: Tensor, x: Tensor, w: Tensor, *options: Any) -> Tensor:
+        if not (switches.enabled and y.requires_grad) or is_dynamo_tracing() or is_watched() or is_autocasting():
+            return y
+        node = y.grad_fn
+        # An unbatched or complex call, or one padded by name, is more than one operator.
+        if node is not None and type(node).__name__ == "ConvolutionBackward0" and not isinstance(options[1], str):
+            node.register_hook(functools.partial(_after_backward, switches, weakref.ref(x), weakref.ref(w), options))
+        return y
 
     def conv2d(
         input: Tensor,
@@ -91,11 +113,8 @@ def functions_for(switches: Any) -> dict[str, Callable[..., Tensor]]:
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor:
-        if not is_wanted(input, padding):
-            return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
-        shape = _Shape(_pair(stride), _pair(padding), _pair(dilation), False, (0, 0), groups)
-        y: Tensor = _Convolve.apply(input, weight, bias, shape, switches)
-        return y
+        y = functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        return hooked(y, input, weight, stride, padding, dilation, False, 0, groups)
 
     def conv_transpose2d(
         input: Tensor,
@@ -107,10 +126,7 @@ def functions_for(switches: Any) -> dict[str, Callable[..., Tensor]]:
         groups: int = 1,
         dilation: Any = 1,
     ) -> Tensor:
-        if not is_wanted(input, padding):
-            return functional.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
-        shape = _Shape(_pair(stride), _pair(padding), _pair(dilation), True, _pair(output_padding), groups)
-        y: Tensor = _Convolve.apply(input, weight, bias, shape, switches)
-        return y
+        y = functional.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        return hooked(y, input, weight, stride, padding, dilation, True, output_padding, groups)
 
     return {"conv2d": conv2d, "conv_transpose2d": conv_transpose2d}

@@ -8,11 +8,11 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     try:
-        from fusedops.dropin import install_hooks
+        from fusedops.dropin import activate
     except ImportError:  # A child may be another Python, which has no fusedops.
         pass
     else:
-        install_hooks()
+        activate()
 
     this = sys.modules.pop(__name__)
     try:

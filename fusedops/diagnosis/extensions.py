@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import os
-import warnings
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
+
+from fusedops.dropin import sources as known
 
 _BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
 _TORCH_LOADERS = ("load", "load_inline")
@@ -18,17 +19,6 @@ class Request(NamedTuple):
     sources: list[Path]
     file: Path
     line: int
-
-
-def python_files(root: Path) -> Iterator[Path]:
-    for folder, children, names in os.walk(root):
-        # Hidden folders and environments are not the repository's own code.
-        children[:] = sorted(
-            child
-            for child in children
-            if not child.startswith(".") and child not in ("site-packages", "node_modules", "__pycache__")
-        )
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
 
 def _text(node: ast.AST) -> str | None:
@@ -61,13 +51,7 @@ def _locate(name: str, file: Path, root: Path) -> Path:
     return next((place for place in places if os.path.isfile(place)), places[0])
 
 
-def requests_in(content: bytes, file: Path, root: Path) -> list[Request]:
-    """Raises SyntaxError or ValueError if the file is not Python that this interpreter reads."""
-    if not any(word.encode() in content for word in ("cpp_extension", *_BUILDERS)):
-        return []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Old escape sequences are not our business.
-        nodes = list(ast.walk(ast.parse(content, str(file))))
+def requests_in(nodes: list[ast.AST], file: Path, root: Path) -> list[Request]:
     loaders, modules = set(), {"cpp_extension"}
     assignments: dict[str, list[ast.expr]] = {}
     for node in nodes:
@@ -90,3 +74,16 @@ def requests_in(content: bytes, file: Path, root: Path) -> list[Request]:
         if names or sources:  # With neither, it is a loader that passes on someone else's request.
             requests.append(Request(names[0] if len(names) == 1 else "?", sources, file, call.lineno))
     return requests
+
+
+def verdict(request: Request) -> tuple[str, list[str]]:
+    """Whether fusedops serves the request ("served", "not served" or "MODIFIED"), and notes on why not."""
+    extension, listed = known.find_extension(request.name), request.sources
+    if extension is not None and not listed:  # The list is computed at run time; the files are usually alongside.
+        listed = [path for path in (request.file.with_name(name) for name in extension.sources) if path.is_file()]
+    found = None if extension is None else known.differences(extension, listed)
+    if found is None:
+        return "not served", []
+    if not found or request.name in known.trusted():
+        return "served", found
+    return "MODIFIED", [*found, f"if it computes the same, set FUSEDOPS_TRUST={request.name}"]

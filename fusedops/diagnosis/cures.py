@@ -1,0 +1,188 @@
+"""The commands that cure each fault, for the Python, platform, driver and GPU in the facts.
+
+Each stands on a line of its own and uses no `&&`, wildcard or variable, so that it means the same in sh, cmd and
+PowerShell. What has to be done by hand, or on another machine, is a sentence that starts with "#".
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+from typing import Any, NamedTuple, Sequence
+
+from fusedops._versions import parse_version
+
+_PURE = "pure"
+_JETSON_GPUS = ("5.3", "6.2", "7.2", "8.7", "11.0")
+
+
+class _TorchBuild(NamedTuple):
+    requirement: str
+    cuda: int  # The driver must support this major version.
+    pythons: tuple[int, int]  # The first and the last minor version of Python 3.
+    gpus: tuple[float, float]  # The lowest and the highest compute capability.
+
+
+# The builds for Linux on x86-64 that pip installs by default, newest first.
+_TORCH_BUILDS = (
+    _TorchBuild("torch", 13, (10, 99), (7.5, 99)),
+    _TorchBuild("torch==2.9.1", 12, (10, 14), (7.0, 12.9)),
+    _TorchBuild("torch==2.8.0", 12, (9, 13), (7.0, 12.9)),
+    _TorchBuild("torch==2.6.0", 12, (9, 13), (5.0, 9.0)),
+    _TorchBuild("torch==2.4.1", 12, (8, 12), (5.0, 9.0)),
+    _TorchBuild("torch==2.0.1", 11, (8, 11), (5.0, 9.0)),
+    _TorchBuild("torch==1.13.1", 11, (7, 10), (5.0, 8.9)),
+)
+
+
+def runs_on(capability: str, machine_code: Sequence[str], ptx: Sequence[str]) -> bool:
+    """Machine code serves later minors of its major, except on a Jetson. PTX serves everything later."""
+    gpu = parse_version(capability)
+    native = any(code[0] == gpu[0] and code <= gpu for code in map(parse_version, machine_code))
+    native = capability in machine_code if capability in _JETSON_GPUS else native
+    return native or any(parse_version(code) <= gpu for code in ptx)
+
+
+def _gpus(facts: dict[str, Any]) -> list[str]:
+    return [gpu["capability"] for gpu in facts["driver"]["gpus"]] if facts["driver"] else []
+
+
+def _is_windows(facts: dict[str, Any]) -> bool:
+    return bool(facts["python"]["platform"] == "win32")
+
+
+def _is_jetson(facts: dict[str, Any]) -> bool:
+    return facts["system"]["jetson"] or any(gpu in _JETSON_GPUS for gpu in _gpus(facts))
+
+
+def _python(executable: str, is_windows: bool) -> str:
+    """A bare `python` or `pip` may belong to another environment."""
+    for name in ("python", "python3"):
+        found = shutil.which(name)
+        if found and os.path.dirname(found) == os.path.dirname(executable) and os.path.samefile(found, executable):
+            return name
+    if not is_windows:
+        return shlex.quote(executable)
+    # cmd needs quotes round a space, and PowerShell takes a quoted first word for a string. Both accept this.
+    return f'{executable[:3]}"{executable[3:]}"' if " " in executable else executable
+
+
+def _own_python(facts: dict[str, Any]) -> str:
+    return _python(facts["python"]["executable"], _is_windows(facts))
+
+
+def reinstall() -> str:
+    """For when the facts could not be gathered."""
+    return f"{_python(sys.executable, sys.platform == 'win32')} ci/build_wheel.py cu121 --install"
+
+
+def _build(facts: dict[str, Any], *arguments: str) -> str:
+    if facts["system"]["runs_build_scripts"]:
+        return f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
+    return (
+        "# The build scripts cannot start from Python 3.7 alone. Install conda, or any later Python beside it, and then:\n"
+        f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
+    )
+
+
+def install_pure_wheel(facts: dict[str, Any]) -> str:
+    return _build(facts, _PURE)
+
+
+def _build_line(facts: dict[str, Any], name: str, line: dict[str, Any]) -> str | None:
+    """None if this machine lacks what that line's build needs."""
+    system = facts["system"]
+    has_toolkit = parse_version(system["nvcc"] or "") == parse_version(line["toolkit"])
+    if has_toolkit or (line["fetches_nvcc"] and not _is_windows(facts)):
+        prompt = "# In the developer prompt of Visual Studio 2022:\n" if _is_windows(facts) else ""
+        return prompt + _build(facts, name)
+    if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
+        return _build(facts, name, "--container")
+    return None
+
+
+def _build_for_these_gpus(facts: dict[str, Any]) -> str:
+    python, installed = _own_python(facts), " ".join(facts["wheel"]["installed"] or ["fusedops"])
+    has_toolkit = parse_version(facts["system"]["nvcc"] or "") >= (11, 8)
+    source = "JetPack 6 or later" if _is_jetson(facts) else "a CUDA toolkit that knows this GPU"
+    first = [] if has_toolkit else [f"# Install {source}, for its nvcc, and then:"]
+    if _is_windows(facts):
+        build = f'cmd /c "set TORCH_CUDA_ARCH_LIST=native& {python} -m pip install ."'
+    else:
+        build = f"env TORCH_CUDA_ARCH_LIST=native {python} -m pip install ."
+    return "\n".join([*first, f"{python} -m pip uninstall -y {installed}", build])
+
+
+def install_best_wheel(facts: dict[str, Any], lines: dict[str, Any]) -> str:
+    """The newest line that this driver runs, that has machine code for every GPU and that can be built here."""
+    gpus, build = _gpus(facts), facts["wheel"]["build"]
+    if not gpus and not (build and build["line"] in lines):
+        return install_pure_wheel(facts)
+    platform = "windows-x64" if _is_windows(facts) else f"linux-{facts['system']['processor']}"
+    driver = parse_version(facts["driver"]["cuda"])[0] if gpus else 0
+    has_code = [
+        name
+        for name in sorted(lines, key=lambda name: parse_version(lines[name]["toolkit"]), reverse=True)
+        if platform in lines[name]["platforms"] and all(runs_on(gpu, lines[name]["machine_code"], ()) for gpu in gpus)
+    ]
+    fitting = [name for name in has_code if parse_version(lines[name]["toolkit"])[0] <= driver] if gpus else [build["line"]]
+    if _is_jetson(facts) or not has_code:
+        return _build_for_these_gpus(facts)
+    command = next(filter(None, (_build_line(facts, name, lines[name]) for name in fitting)), None)
+    if command:
+        return command
+    if not fitting:
+        return install_driver(facts)
+    needs = " and Visual Studio 2022" if _is_windows(facts) else ", and point CUDA_HOME at it"
+    return f"# Install the CUDA toolkit {lines[fitting[0]]['toolkit']}{needs}. Then:\n{_build(facts, fitting[0])}"
+
+
+def install_driver(facts: dict[str, Any]) -> str:
+    system = facts["system"]
+    if _is_jetson(facts):
+        return "# A Jetson's driver comes with JetPack. Install a current one; start containers with `--runtime nvidia`."
+    if system["container"]:
+        return (
+            "# A container uses its host's driver. Install or update that on the host, and start the container with\n"
+            "# `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman) or `--nv` (Apptainer)."
+        )
+    if system["wsl"]:
+        return "# WSL uses the driver of Windows. Install or update that in Windows, and none in WSL. Then:\nwsl.exe --shutdown"
+    if _is_windows(facts):
+        return "start https://www.nvidia.com/drivers"
+    if "ubuntu-drivers" in system["programs"]:
+        return "sudo ubuntu-drivers install\nsudo reboot"
+    return "# Install your distribution's current NVIDIA driver package, and restart the machine."
+
+
+def find_gpu(facts: dict[str, Any]) -> str:
+    system = facts["system"]
+    if system["hidden_gpus"]:
+        return "# CUDA_VISIBLE_DEVICES is set, and may hide every GPU. Remove it, or choose from this list:\nnvidia-smi -L"
+    return install_driver(facts) if system["container"] or system["wsl"] else "nvidia-smi"
+
+
+def install_torch(facts: dict[str, Any]) -> str:
+    """A torch that has this Python, runs on this driver and has code for these GPUs."""
+    gpus, pip = [float(gpu) for gpu in _gpus(facts)], f"{_own_python(facts)} -m pip install"
+    pip += "" if facts["torch"].get("missing") else " --force-reinstall"
+    if not gpus:
+        return f"{pip} --upgrade torch"
+    if _is_jetson(facts):
+        return "# A Jetson needs NVIDIA's own build of torch for its JetPack release. pip's default build will not do."
+    cuda, minor = facts["driver"]["cuda"], parse_version(facts["python"]["version"])[1]
+    if _is_windows(facts) or facts["system"]["processor"] != "x86_64":  # There, pip's default may have no CUDA.
+        page = "start " * _is_windows(facts) or "# "
+        return f"# Choose a build for CUDA {cuda} or older on this page:\n{page}https://pytorch.org/get-started/locally/"
+    for_gpus = [build for build in _TORCH_BUILDS if build.gpus[0] <= min(gpus) and max(gpus) <= build.gpus[1]]
+    for_driver = [build for build in for_gpus if build.cuda <= parse_version(cuda)[0]]
+    for build in for_driver:
+        if build.pythons[0] <= minor <= build.pythons[1]:
+            return f"{pip} --upgrade {build.requirement}"
+    if for_driver:
+        requirement, _, (first, last), _ = for_driver[0]
+        pythons = f"3.{first} or later" if last == 99 else f"3.{first} to 3.{last}"
+        return f"# No torch for Python 3.{minor} fits this driver and GPU. Use Python {pythons}, with {requirement}."
+    return install_driver(facts) if for_gpus else "# No current torch has code for this GPU."

@@ -1,0 +1,108 @@
+"""Runs a repository's own scripts under `fusedops run`, in a copy, with no compiler on PATH and no download."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import python
+
+_STAND_INS = Path(__file__).with_name("stand_ins")
+_FALLBACKS = ("Falling back to slow reference", "fusedops goes on without", "fusedops leaves the extension")
+
+
+class Checkout:
+    def __init__(self, source, scratch):
+        self.source, self.scratch = source, scratch
+        self.root = Path(shutil.copytree(source, scratch / source.name, ignore=shutil.ignore_patterns(".git")))
+        self.variables = {
+            "PATH": scratch / "no-programs",
+            "HOME": scratch,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_STAND_INS), os.environ.get("PYTHONPATH")])),
+            "TORCH_HOME": scratch / "torch",
+            "TORCH_EXTENSIONS_DIR": scratch / "extensions",
+            "DNNLIB_CACHE_DIR": scratch / "dnnlib",
+            "MPLBACKEND": "agg",
+            "WANDB_MODE": "disabled",
+        }
+
+    def needs(self, *modules):
+        missing = [name for name in modules if importlib.util.find_spec(name) is None]
+        if missing:
+            pytest.skip(f"{self.source.name} needs {', '.join(missing)}; see tests/upstream/requirements.txt")
+        return self
+
+    def needs_gpu(self):
+        if not torch.cuda.is_available():
+            pytest.skip(f"the steps so far passed; the rest of {self.source.name} needs a CUDA GPU")
+
+    def run(self, command, before=None, **variables):
+        """`command` is split at spaces. `before` is code that fills in what a README leaves to the user."""
+        words = command.split()
+        if before:
+            start = f"import runpy, sys; sys.argv = {words}; sys.path.insert(0, {os.path.dirname(words[0])!r})"
+            words = ["-c", f"{start}\n{textwrap.dedent(before)}\nrunpy.run_path({words[0]!r}, run_name='__main__')"]
+        return self._run(command, words, variables)
+
+    def execute(self, code, **variables):
+        return self._run("(code)", ["-c", textwrap.dedent(code)], variables)
+
+    def _run(self, label, words, variables):
+        __tracebackhide__ = True
+        start = time.monotonic()
+        result = python("-m", "fusedops", "run", *words, cwd=self.root, **{**self.variables, **variables})
+        output = result.stdout + result.stderr
+        print(f"{time.monotonic() - start:4.0f} s  {label}")
+        if result.returncode or any(sign in output for sign in _FALLBACKS):
+            pytest.fail(f"{label}\n{result.stdout[-800:]}\n{result.stderr[-2500:]}", pytrace=False)
+        assert not (self.scratch / "extensions").exists()
+        return output
+
+    def latest(self, pattern):
+        found = sorted(self.root.glob(pattern))
+        assert found, f"nothing matches {pattern}"
+        return found[-1].relative_to(self.root)
+
+    def images(self, folder, size, count=64):
+        from PIL import Image
+
+        (self.root / folder).mkdir(parents=True)
+        coarse = np.random.RandomState(len(folder)).randint(0, 256, (count, 4, 4, 3), np.uint8)
+        for index, pixels in enumerate(coarse):
+            Image.fromarray(pixels).resize((size, size), Image.BICUBIC).save(self.root / folder / f"{index:08}.png")
+
+    def assert_picture(self, pattern):
+        from PIL import Image
+
+        assert np.array(Image.open(self.root / self.latest(pattern))).std() > 0
+
+    def save(self, value, path):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(value, self.root / path)
+
+    def cache_for_torch(self, name, state):
+        """Random weights, where torch.hub would have put the download."""
+        self.save(state, self.scratch / "torch/hub/checkpoints" / name)
+
+    def cache_fid_inception(self):
+        from torchvision import models
+
+        network = models.inception_v3(num_classes=1008, aux_logits=False, init_weights=False)
+        self.cache_for_torch("pt_inception-2015-12-05-6726825d.pth", network.state_dict())
+
+    def cache_for_nvidia(self):
+        """Small random feature detectors, where dnnlib would have put Inception and VGG."""
+        ada = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/metrics/{}.pt"
+        stylegan3 = "https://api.ngc.nvidia.com/v2/models/nvidia/research/stylegan3/versions/1/files/metrics/{}.pkl"
+        folder = self.scratch / "dnnlib/downloads"
+        folder.mkdir(parents=True)
+        urls = [pattern.format(name) for pattern in (ada, stylegan3) for name in ("inception-2015-12-05", "vgg16")]
+        files = [str(folder / f"{hashlib.md5(url.encode()).hexdigest()}_{url.rpartition('/')[2]}") for url in urls]
+        self.execute(f"import random_detector; random_detector.save({files})")

@@ -37,7 +37,11 @@ setup(
     license_files=["LICENSE"],
     classifiers=["Environment :: GPU :: NVIDIA CUDA", "Programming Language :: Python :: 3", "Typing :: Typed"],
     packages=[*find_packages(include=["fusedops", "fusedops.*"]), "fusedops.dropin.startup"],
-    package_data={"fusedops": ["py.typed"], "fusedops.dropin.repairs": ["removed.txt"], "fusedops.dropin.startup": ["bin/*"]},
+    package_data={
+        "fusedops": ["py.typed"],
+        "fusedops.dropin.repairs": ["removed.txt"],
+        "fusedops.dropin.startup": ["bin/*"],
+    },
     python_requires=">=3.7",
     install_requires=["torch"],  # No bounds: pip must never have a reason to replace the user's torch.
     entry_points={"console_scripts": ["fusedops = fusedops.cli:main"]},

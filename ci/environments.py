@@ -118,7 +118,8 @@ def torch_environment(name: str) -> Path:
     """What a user has before installing us."""
     versions = matrix.DATA["environments"][name]
     torch = versions.get(f"torch_{platform.machine()}", versions["torch"])
-    return _venv(f"torch-{torch}", interpreter(name), [f"torch=={torch}", "numpy"])
+    libraries = _requirements(ROOT / versions["libraries"]) if "libraries" in versions else ["numpy"]
+    return _venv(f"torch-{torch}", interpreter(name), [f"torch=={torch}", *libraries])
 
 
 def _requirements(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Build the cu121 wheel, install it, and run the tests against it on today's and on the oldest Python and torch."""
+"""Build the cu121 wheel, install it, and run the tests against it on each Python and torch of ci/matrix.toml."""
 
 import argparse
 import hashlib
@@ -50,7 +50,7 @@ def _test(wheel: Path, name: str, pytest_arguments: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False)
     parser.add_argument("--wheel", type=Path, help="test this wheel, or the one in this folder, instead")
-    parser.add_argument("--on", nargs="+", choices=matrix.DATA["environments"], default=["current", "oldest"])
+    parser.add_argument("--on", nargs="+", choices=matrix.DATA["environments"], default=["newest", "current", "oldest"])
     options, pytest_arguments = parser.parse_known_args()
     if options.wheel is None:
         wheel = _current_wheel()

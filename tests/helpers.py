@@ -1,6 +1,7 @@
 """The one tolerance table, and ways to lay a tensor out."""
 
 import gc
+import importlib.util
 import os
 import subprocess
 import sys
@@ -15,6 +16,21 @@ from fusedops._compat import TORCH_VERSION
 TOLERANCE = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.float32: 3e-6, torch.float64: 1e-13}
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in TOLERANCE]
 LAYOUTS = ["contiguous", "channels_last", "misaligned", "sliced", "transposed"]
+RUN = ("-m", "fusedops", "run")
+# Two ranks on a free port of this machine.
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc_per_node=2",
+    "--rdzv_backend=c10d",
+    "--rdzv_endpoint=127.0.0.1:0",
+    "--local_addr=127.0.0.1",
+)
+
+needs_libraries = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("matplotlib", "PIL", "scipy", "skimage", "torchvision"))),
+    reason="needs the libraries of tests/libraries.txt",
+)
 
 
 def needs_torch(*version):

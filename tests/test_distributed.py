@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_close, needs_torch, output_of
+from tests.helpers import TORCHRUN, assert_close, needs_torch, output_of
 
 SCRIPT = """
 import os, sys, torch, fusedops
@@ -41,14 +41,7 @@ if ranks > 1:
 def test_two_processes_train_as_one(tmp_path, place):
     (tmp_path / "train.py").write_text(SCRIPT)
     output_of("train.py", place, cwd=tmp_path)
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--rdzv_backend=c10d",
-        "--rdzv_endpoint=127.0.0.1:0",
-    ]
-    output_of(*torchrun, "--local_addr=127.0.0.1", "train.py", place, cwd=tmp_path)
+    output_of(*TORCHRUN, "train.py", place, cwd=tmp_path)
     alone, first, second = (torch.load(tmp_path / f"{name}.pt") for name in ("0-of-1", "0-of-2", "1-of-2"))
     assert len(alone) == 5
     for name, want in alone.items():

@@ -1,25 +1,40 @@
 import json
+import re
 
 import pytest
+import torch
 
-from fusedops import cli
-from fusedops.diagnosis import facts, faults
+from fusedops import _native, cli
+from fusedops.diagnosis import facts, faults, trials
 from tests import repositories
 from tests.helpers import python
 
+EVERYWHERE = ["linux-x86_64", "windows-x64"]
 LINES = {
-    "cu118": {"toolkit": "11.8.0", "machine_code": ["5.0", "8.0", "9.0"]},
-    "cu121": {"toolkit": "12.1.1", "machine_code": ["5.0", "8.0", "9.0"]},
-    "cu130": {"toolkit": "13.0.2", "machine_code": ["8.0", "9.0", "12.0"]},
+    name: {"toolkit": toolkit, "machine_code": code.split(), "platforms": platforms, "fetches_nvcc": name != "cu118"}
+    for name, toolkit, code, platforms in [
+        ("cu118", "11.8.0", "5.0 8.0 9.0", EVERYWHERE),
+        ("cu121", "12.1.1", "5.0 8.0 9.0", EVERYWHERE),
+        ("cu130", "13.0.2", "8.0 9.0 12.0", [*EVERYWHERE, "linux-aarch64"]),
+    ]
 }
+SYSTEM = {
+    **dict.fromkeys(["wsl", "container", "jetson", "hidden_gpus"], False),
+    "processor": "x86_64",
+    "nvcc": None,
+    "programs": ["ubuntu-drivers"],
+    "runs_build_scripts": True,
+}
+WINDOWS = {"platform": "win32", "executable": "C:\\Program Files\\python.exe"}
 
 
-def machine(line="cu121", driver="12.4", gpu="8.9", installed=None, ptx=(), **torch):
+def machine(line="cu121", driver="12.4", gpu="8.9", installed=None, ptx=(), python=None, system=None, **torch):
     build = line and {"line": line, "ptx": ptx, **LINES[line]}
     gpus = [{"name": "GPU", "capability": gpu}] if gpu else []
     architectures = ["sm_50", "sm_80", "sm_90", "sm_120"]
     return {
-        "python": {"platform": "linux"},
+        "python": {"platform": "linux", "executable": "/my env/py", "version": "3.11.7", **(python or {})},
+        "system": {**SYSTEM, **(system or {})},
         "wheel": {"installed": installed or [f"fusedops-{line}" if line else "fusedops"], "build": build},
         "driver": driver and {"cuda": driver, "status": 0 if gpu else 100, "gpus": gpus},
         "torch": {"version": "2.0", "cuda": "11.8", "rocm": None, "architectures": architectures, **torch},
@@ -39,27 +54,49 @@ def test_no_faults(healthy):
     [
         (machine(driver=None), "No NVIDIA driver", "ubuntu-drivers install"),
         (machine(gpu=None), "finds no GPU", "nvidia-smi"),
-        (
-            machine(driver="11.4"),
-            "CUDA 11.4, which is too old for fusedops-cu121",
-            "build_wheel.py cu118 && pip uninstall -y fusedops-cu121 && pip install wheelhouse/fusedops_cu118-*.whl",
-        ),
+        (machine(driver=None, system={"programs": []}), "No NVIDIA driver", "# Install your distribution's"),
+        (machine(driver=None, system={"wsl": True}), "No NVIDIA driver", "in Windows, and none in WSL"),
+        (machine(driver=None, system={"container": True}), "No NVIDIA driver", "--gpus all"),
+        (machine(gpu=None, system={"hidden_gpus": True}), "finds no GPU", "CUDA_VISIBLE_DEVICES is set"),
+        (machine(driver="11.4"), "CUDA 11.4, which is too old for fusedops-cu121", "# Install the CUDA toolkit 11.8.0"),
+        (machine(driver="11.4", system={"programs": ["podman"]}), "too old", "cu118 --container --install"),
+        (machine(driver="11.4", system={"nvcc": "11.8"}), "too old", "'/my env/py' ci/build_wheel.py cu118 --install"),
         (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu121"),
-        (machine(gpu="12.0"), "has no code for the GPU (12.0)", "TORCH_CUDA_ARCH_LIST=native pip install ."),
-        (machine(gpu="5.2", architectures=["sm_75", "compute_90"]), "torch 2.0 has no code", "torch==2.6"),
-        (machine(architectures=["sm_70"]), "torch 2.0 has no code", "--upgrade torch"),
-        (machine(cuda="13.0"), "torch needs CUDA 13.0", "ubuntu-drivers"),
-        (machine(cuda=None), "CPU-only", "pip install --force-reinstall --upgrade torch"),
-        (machine(driver=None, cuda=None, rocm="6.2"), "ROCm build", "build_wheel.py pure"),
-        (machine(None), "this wheel has no kernels", "build_wheel.py cu121"),
-        (machine(installed=["fusedops", "fusedops-cu121"]), "overwrite", "pip uninstall -y fusedops fusedops-cu121 &&"),
-        (machine(error="ModuleNotFoundError", missing=True), "torch is not installed", "pip install torch"),
+        (machine(gpu="12.0"), "has no code for the GPU (12.0)", "ubuntu-drivers install"),
+        (
+            machine(gpu="10.0", architectures=[]),
+            "has no code",
+            "env TORCH_CUDA_ARCH_LIST=native '/my env/py' -m pip install .",
+        ),
+        (machine("cu130", "13.0", "8.7", architectures=["sm_87"], system={"processor": "aarch64"}), "(8.7)", "JetPack"),
+        (machine(gpu="5.2", architectures=["sm_75", "compute_90"]), "torch 2.0 has no code", "torch==2.6.0"),
+        (machine(gpu="5.2", architectures=["sm_75"], python={"version": "3.14.0"}), "no code", "Python 3.9 to 3.13"),
+        (machine(driver="13.0", architectures=["sm_70"]), "torch 2.0 has no code", "--upgrade torch\n"),
+        (machine(cuda="13.0"), "torch needs CUDA 13.0", "--upgrade torch==2.9.1"),
+        (machine("cu118", "11.4", cuda=None), "CPU-only", "--force-reinstall --upgrade torch==2.0.1"),
+        (machine(cuda=None, python={"version": "3.7.16"}), "CPU-only", "torch==1.13.1"),
+        (machine(cuda=None, python=WINDOWS), "CPU-only", "CUDA 12.4 or older"),
+        (machine(driver=None, cuda=None, rocm="6.2"), "ROCm build", "build_wheel.py pure --install"),
+        (machine(None), "this wheel has no kernels", "build_wheel.py cu121 --install"),
+        (machine(None, system={"runs_build_scripts": False}), "no kernels", "Install conda, or any later Python"),
+        (
+            machine(None, python=WINDOWS, system={"nvcc": "12.1"}),
+            "no kernels",
+            'C:\\"Program Files\\python.exe" ci/build',
+        ),
+        (machine(installed=["fusedops", "fusedops-cu121"]), "overwrite", "build_wheel.py cu121 --install"),
+        (
+            machine(error="ModuleNotFoundError", missing=True),
+            "torch is not installed",
+            "pip install --upgrade torch==2.9.1",
+        ),
     ],
 )
 def test_each_fault_has_one_sentence_and_its_cure(broken, problem, cure):
     (fault,) = faults.find(broken, LINES)
     assert problem in fault.problem
-    assert cure in fault.cure
+    assert cure in fault.cure + "\n"
+    assert not re.search(r"&&|\*|pip install.* fusedops", fault.cure)
 
 
 def test_every_op_is_tried_on_this_machine(capsys):
@@ -96,3 +133,16 @@ def test_a_torch_that_breaks_on_import_gives_no_traceback(tmp_path):
     result = python("-c", "import sys, fusedops.cli; sys.exit(fusedops.cli.main(['doctor']))", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (1, "")
     assert "torch does not import (OSError: libcudnn.so.9: cannot open)." in result.stdout
+
+
+def test_the_trials_reach_the_kernels_for_large_tensors(kernel_device, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        _native,
+        "listeners",
+        [lambda name, fields: sizes.append((name, max(f.numel() for f in fields if isinstance(f, torch.Tensor))))],
+    )
+    for name in ("bias_act", "upfirdn2d"):
+        assert trials._try(name, kernel_device, torch.float16, "large")["ok"]
+    enough = 4096 * _native.processors(torch.empty(0, device=kernel_device))
+    assert {name for name, size in sizes if size > enough} == {"bias_act", "upfirdn2d"}

@@ -9,9 +9,7 @@ import pytest
 
 from fusedops.dropin import PREBUILT_NAMES, loaders, recognition, repairs, sources
 from tests import repositories
-from tests.helpers import output_of, python
-
-RUN = ("-m", "fusedops", "run")
+from tests.helpers import RUN, output_of, python
 
 USE_BOTH = """
 import multiprocessing, sys
@@ -86,6 +84,7 @@ def test_a_missing_script_is_explained():
         b"int a=1;",
         b"\xef\xbb\xbfint a = 1;\r\n",
         b"/* two\nlines */ int a = 1; // caf\xe9\n",
+        b"// old Mac\rint \\\r a = 1;\r",
         b"// /* not opened\nint \\\r\n\ta = 1;",
     ],
 )
@@ -98,7 +97,7 @@ def test_the_digest_ignores_only_presentation(text):
 def load(tmp_path, monkeypatch, known_sources):
     """torch's loader, patched, in a made-up checkout. The real build is replaced by the word "compiled"."""
     monkeypatch.setattr(recognition, "_refused", set())
-    monkeypatch.setattr(repairs, "start", lambda root: None)
+    monkeypatch.setattr(repairs, "start", lambda known: None)
     monkeypatch.setitem(sys.modules, "bias_act_plugin", None)
     monkeypatch.chdir(repositories.make(tmp_path) / "torch_utils" / "ops")
     module = ModuleType("cpp_extension")
@@ -195,3 +194,49 @@ def test_extensions_that_are_imported_exist_only_for_their_package(tmp_path):
     output = output_of(*RUN, "go.py", cwd=repositories.make(tmp_path, files))
     assert output.splitlines() == ["fusedops.dropin.rosinality fusedops.dropin.nvidia", "a real build wins"]
     assert set(PREBUILT_NAMES) == {extension.name for extension in sources.EXTENSIONS if extension.package}
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        """
+        import os
+        from torch_utils import custom_ops
+        _inited, _plugin = False, None
+        def is_fast():
+            global _inited, _plugin
+            if not _inited:
+                _inited = True
+                try:
+                    here = os.path.dirname(__file__)
+                    _plugin = custom_ops.get_plugin("bias_act_plugin", ["bias_act.cpp", "bias_act.cu"], None, here)
+                except Exception:
+                    pass
+            return _plugin is not None
+        """,
+        """
+        from torch.utils.cpp_extension import load
+        import register
+        try:
+            fused = load("fused", ["op/fused_bias_act.cpp", "op/fused_bias_act_kernel.cu"])
+            has_kernel = True
+        except Exception:
+            has_kernel = False
+        def is_fast():
+            return has_kernel and callable(fused.fused_bias_act)
+        """,
+    ],
+    ids=["on first use", "on import"],
+)
+def test_activating_after_a_failed_build_serves_from_then_on(tmp_path, wrapper):
+    repositories.make(tmp_path, {"torch_utils/ops/bias_act.py": wrapper})
+    script = "from torch_utils.ops.bias_act import is_fast; import fusedops\n"
+    script += "print(is_fast(), fusedops.activate(), is_fast())"
+    assert output_of("-c", script, cwd=tmp_path, PATH="", TORCH_EXTENSIONS_DIR=tmp_path).endswith("False None True")
+
+
+def test_a_failed_build_of_another_extension_keeps_its_error_and_says_what_it_needs(tmp_path):
+    script = "from torch.utils.cpp_extension import load; open('other.cpp', 'w'); load('other', ['other.cpp'])"
+    result = python(*RUN, "-c", script, cwd=tmp_path, PATH="", TORCH_EXTENSIONS_DIR=tmp_path)
+    assert result.returncode == 1
+    assert "fusedops does not serve the extension 'other', and compiling it failed. It needs ninja" in result.stderr

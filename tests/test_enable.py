@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,23 @@ def test_a_site_that_cannot_be_written_names_the_alternative(tmp_path, monkeypat
     monkeypatch.setattr(switch, "path", lambda user: tmp_path / "file" / "hook.pth")  # Stops root too.
     assert cli.main(["enable"]) == 1
     assert "fusedops run train.py" in capsys.readouterr().err
+
+
+def test_several_at_once_all_succeed(run):
+    with ThreadPoolExecutor(8) as pool:
+        assert all("Enabled" in output for output in pool.map(lambda _: run("-m", "fusedops", "enable"), range(8)))
+
+
+def test_it_writes_where_python_looks_when_sysconfig_names_another_folder(run, tmp_path):
+    """Debian's system Python 3.9 does this."""
+    script = f"import sysconfig, fusedops.cli; sysconfig.get_path = lambda name: {str(tmp_path)!r}\n"
+    script += "fusedops.cli.main(['enable'])"
+    assert "Enabled" in run("-c", script)
+    assert "fusedops.dropin" in run("-c", LOADED)
+
+
+def test_a_file_that_python_does_not_read_is_not_called_enabled(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(switch, "path", lambda user: tmp_path / "hook.pth")
+    assert cli.main(["enable"]) == 1
+    assert "a new Python did not activate" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []

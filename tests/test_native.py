@@ -37,8 +37,8 @@ def binary(failure, driver):
 @pytest.mark.parametrize(
     ("info", "module", "message"),
     [
-        (None, None, "pure-Python wheel.*fusedops-cuXYZ"),
-        (CU121, None, "does not load.*Reinstall"),
+        (None, None, "pure-Python wheel.*fusedops doctor"),
+        (CU121, None, "does not load.*fusedops doctor"),
         (CU121, binary("insufficient driver", 11040), r"supports CUDA 11\.4.*12\.1\.105.*Update the driver"),
         (CU121, binary("no kernel image", 12020), r"capability 3\.7.*code for 5\.0, 9\.0.*TORCH_CUDA_ARCH_LIST=3\.7"),
     ],

@@ -1,6 +1,8 @@
 """Each repair, in a made-up checkout that has the same trouble as a real one."""
 
+import argparse
 import json
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from fusedops._compat import TORCH_VERSION
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import convolution
 from tests import repositories
-from tests.helpers import assert_close, output_of
+from tests.helpers import RUN, TORCHRUN, assert_close, output_of, python
 
 BROKEN_GRID = """
 import torch
@@ -27,6 +29,7 @@ FILES = {
     "torch_utils/ops/grid_sample_gradfix.py": BROKEN_GRID.format(name="_GridSample2dForward"),
     "non_leaking.py": BROKEN_GRID.format(name="GridSampleForward"),
     "torch_utils/ops/conv2d_gradfix.py": """
+        import torch
         from pkg_resources import parse_version
         assert parse_version("2.11.0+cu130") >= parse_version("1.11.0a") > parse_version("1.9.1")
         enabled, weight_gradients_disabled = True, False
@@ -39,18 +42,13 @@ FILES = {
             def __init__(self, dataset):
                 super().__init__(dataset)
     """,
-    "torchvision/__init__.py": "__version__ = '0.26.0'",
-    "torchvision/utils.py": """
-        def make_grid(tensor, value_range=None): return value_range
-        def save_image(tensor, fp, **kwargs): return make_grid(tensor, **kwargs)
-    """,
     "trials.py": """
         import argparse, importlib.util, io, json, sys
         import register
         if sys.argv[1] == "repository":
             import torch_utils
             assert "torch" not in sys.modules, "starting the repairs imported torch"
-        import numpy, torch, torchvision.utils
+        import numpy, torch, torch._utils
 
         def checkpoint(value):
             file = io.BytesIO()
@@ -63,15 +61,26 @@ FILES = {
             parser.add_argument("--local_rank", type=int, default=0)
             return parser.parse_known_args(arguments)[0].local_rank
 
+        class Average(torch.optim.Optimizer):
+            def __init__(self, inner):
+                self.state, self.param_groups = inner.state, inner.param_groups
+
+        def reloaded(optimizer):
+            optimizer.load_state_dict(optimizer.state_dict())
+            return optimizer.param_groups[0]["lr"]
+
         x, grid = torch.ones(1, 1, 2, 2), torch.zeros(1, 1, 1, 2)
         load = importlib.import_module
         trials = {
             "adam-betas": lambda: torch.optim.Adam([x], betas=[0, 0.99]) and torch.optim.AdamW([x], 1, (0, 0.9)),
+            "optimizer-wrappers": lambda: reloaded(Average(torch.optim.SGD([x], lr=2))) == 2,
             "np-int": lambda: numpy.int("1"),
-            "save-image-range": lambda: torchvision.utils.save_image(x, "x.png", range=(-1, 1)) == (-1, 1),
-            "local-rank": lambda: (rank("--local-rank=2"), rank("--local_rank", "1"), rank()) == (2, 1, 3),
+            "local-rank": lambda: rank("--local-rank=2") == rank("--local-rank", "2") == rank("--local_rank=2") == 2,
+            "rank from the variable": lambda: rank() == 3,
             "accumulate": lambda: list(torch._utils._accumulate([1, 2])) == [1, 3],
             "checkpoint-namespace": lambda: checkpoint(argparse.Namespace(size=8)).size == 8,
+            "checkpoint-numbers": lambda: repr(checkpoint(numpy.float32(1.5))) == repr(numpy.float32(1.5)),
+            "other NumPy objects load": lambda: checkpoint([numpy.float32(1), numpy.array([None])]),
             "other classes load": lambda: checkpoint(argparse.ArgumentError),
         }
         if sys.argv[1] == "repository":
@@ -92,8 +101,23 @@ FILES = {
         print(json.dumps(passed))
     """,
 }
-ALL = {repair.name for repair in repairs.REPAIRS if repair.modules}
-RUN = ("-m", "fusedops", "run")
+ADDITIVE = {
+    "adam-betas",
+    "optimizer-wrappers",
+    "np-int",
+    "local-rank",
+    "accumulate",
+    "checkpoint-namespace",
+    "checkpoint-numbers",
+}
+GRADFIX = {"conv2d-gradfix", "grid-sample-gradfix", "non-leaking"}
+ALL = ADDITIVE | GRADFIX | {"pkg-resources", "sampler", "rank from the variable"}
+ENABLED = """
+import fusedops.dropin, runpy, sys
+fusedops.dropin.install_hooks()  # What the .pth file does.
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 needs_new_libraries = pytest.mark.skipif(TORCH_VERSION < (2, 6), reason="this torch has little to repair")
 
 
@@ -110,24 +134,112 @@ def test_every_repair_works_and_weights_only_stays_on(passing):
 
 @needs_new_libraries
 def test_repairs_can_be_switched_off(passing):
-    assert passing(*RUN, "trials.py", "repository", FUSEDOPS_NO_REPAIRS="np-int,sampler") == ALL - {"np-int", "sampler"}
+    assert passing(*RUN, "trials.py", "repository", FUSEDOPS_NO_REPAIRS="NP-int; sampler") == ALL - {
+        "np-int",
+        "sampler",
+    }
     unrepaired = passing("trials.py", "repository")
     assert unrepaired <= {"pkg-resources"}
     assert passing(*RUN, "trials.py", "repository", FUSEDOPS_NO_REPAIRS="all") == unrepaired
 
 
-def test_other_programs_see_no_change(passing):
-    assert passing(*RUN, "trials.py", "other") == passing("trials.py", "other")
+@needs_new_libraries
+def test_any_program_gets_the_additive_repairs_under_run(passing):
+    assert passing(*RUN, "trials.py", "other") == ADDITIVE
 
 
-def test_a_checkout_with_unknown_sources_is_left_alone(passing, tmp_path):
+@needs_new_libraries
+def test_under_enable_known_content_gets_every_repair(passing):
+    assert passing("-c", ENABLED, "trials.py", "repository") == ALL
+
+
+def test_under_enable_other_programs_see_no_change(tmp_path):
+    repositories.write(tmp_path, {"register.py": "", "trials.py": FILES["trials.py"]})
+    assert output_of("-c", ENABLED, "trials.py", "other", cwd=tmp_path, LOCAL_RANK=3) == output_of(
+        "trials.py", "other", cwd=tmp_path, LOCAL_RANK=3
+    )
+
+
+@needs_new_libraries
+def test_a_checkout_with_unknown_sources_keeps_its_own_modules(passing, tmp_path):
     (tmp_path / "register.py").write_text("")
-    assert passing(*RUN, "trials.py", "repository") == passing("trials.py", "repository")
+    assert not passing(*RUN, "trials.py", "repository") & GRADFIX
+
+
+@needs_new_libraries
+@pytest.mark.parametrize(
+    ("files", "script"),
+    [
+        ({}, "import utils.style_ops.grid_sample_gradfix; import numpy; numpy.int"),
+        (
+            {"a/net.py": "import torch\nclass ModulatedConv2d(torch.nn.Module): pass"},
+            "import torch, numpy\nnumpy.int\nfrom a import net",
+        ),
+        (
+            {"a/fused_act.py": "class FusedLeakyReLU(object): pass"},
+            "import numpy; __import__('a.fused_act'); numpy.int",
+        ),
+    ],
+    ids=["extension", "network that is imported later", "wrapper with no sources"],
+)
+def test_under_enable_content_is_known_in_any_folder(tmp_path, files, script):
+    repositories.make(tmp_path, {**FILES, **files, "go.py": f"import register\n{script}\nprint('ran')"})
+    (tmp_path / "utils").mkdir()
+    (tmp_path / "torch_utils/ops").rename(tmp_path / "utils/style_ops")
+    assert output_of("-c", ENABLED, "go.py", cwd=tmp_path) == "ran"
+
+
+@needs_new_libraries
+@pytest.mark.parametrize(("key", "status"), [("to_rgb1.conv.modulation.weight", 0), ("weight", 1)])
+def test_under_enable_a_known_checkpoint_starts_the_repairs(tmp_path, key, status):
+    torch.save({"g_ema": {key: torch.ones(1)}, "args": argparse.Namespace(size=8)}, tmp_path / "saved.pt")
+    repositories.write(tmp_path, {"go.py": "import torch; assert torch.load(open('saved.pt', 'rb'))['args'].size == 8"})
+    result = python("-c", ENABLED, "go.py", cwd=tmp_path)
+    assert (result.returncode, "Unsupported global" in result.stderr) == (status, bool(status))
+
+
+@needs_new_libraries
+def test_a_pickle_of_a_repaired_function_loads_without_fusedops(tmp_path):
+    files = {
+        name: text.replace("pkg_resources import parse_version", "builtins import str as parse_version").replace(
+            "assert", "_ ="
+        )
+        for name, text in FILES.items()
+    }
+    repositories.make(tmp_path, files)
+    imports = (
+        "import pickle, torch, register; from torch_utils.ops import conv2d_gradfix as c, grid_sample_gradfix as g; "
+    )
+    output_of(*RUN, "-c", imports + "pickle.dump([c.conv2d, g.grid_sample], open('saved', 'wb'))", cwd=tmp_path)
+    assert b"fusedops" not in (tmp_path / "saved").read_bytes()
+    assert (
+        output_of("-c", imports + "print(pickle.load(open('saved', 'rb')) == [c.conv2d, g.grid_sample])", cwd=tmp_path)
+        == "True"
+    )
+
+
+@needs_new_libraries
+@pytest.mark.heavy
+def test_only_known_networks_share_their_buffers_between_ranks(tmp_path):
+    script = """
+        import torch
+        from torch import distributed, nn
+        distributed.init_process_group("gloo")
+        for name in ("SynthesisLayer", "Another"):
+            layer = type(name, (nn.Module,), {})()
+            layer.affine = nn.Linear(1, 1)
+            layer.register_buffer("noise_const", torch.tensor(distributed.get_rank() + 1.0))
+            nn.parallel.DistributedDataParallel(layer, broadcast_buffers=False)
+            if distributed.get_rank():
+                print(name, layer.noise_const.item())
+    """
+    output = output_of(*RUN, *TORCHRUN, "go.py", cwd=repositories.write(tmp_path, {"go.py": script}))
+    assert output.splitlines()[-2:] == ["SynthesisLayer 1.0", "Another 2.0"]
 
 
 @pytest.mark.skipif(TORCH_VERSION >= (1, 9), reason="needs a torch that the repositories were written for")
 def test_an_old_torch_keeps_the_repositorys_own_code(passing):
-    assert not passing(*RUN, "trials.py", "repository") & {"conv2d-gradfix", "grid-sample-gradfix", "non-leaking"}
+    assert not passing(*RUN, "trials.py", "repository") & GRADFIX
 
 
 def test_a_misspelt_name_is_reported(monkeypatch):
@@ -170,3 +282,16 @@ class TestConvolutions:
         assert dw is None
         switches.weight_gradients_disabled = False
         assert torch.autograd.grad(dx.square().sum(), w)[0].item() == 8  # R1 still trains the weight.
+
+    def test_torchs_slow_second_derivative_is_not_used_and_nothing_is_kept_alive(self):
+        conv2d = convolution.functions_for(SimpleNamespace(enabled=True, weight_gradients_disabled=False))["conv2d"]
+        leaves = [torch.ones(1, 1, 2, 2, requires_grad=True) for _ in range(2)]
+        y = conv2d(leaves[0] * 2, leaves[1] * 2)  # Only autograd holds these operands.
+        gradients = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
+        nodes = [type(gradient.grad_fn.next_functions[0][0]).__name__ for gradient in gradients]
+        assert nodes == ["_InputGradientBackward", "_WeightGradientBackward"]
+        x = leaves[0] * 2
+        reference, y = weakref.ref(x), conv2d(x, leaves[1])
+        del x
+        y.sum().backward()
+        assert reference() is None

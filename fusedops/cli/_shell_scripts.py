@@ -15,7 +15,9 @@ from fusedops.dropin import STARTUP_FOLDER
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _SUFFIXES = (".sh", ".bash", ".zsh", ".bat", ".cmd")
 _MOST_BYTES = 1 << 20
-_REPLACES_PATH = re.compile(r"^[^#\n]*(?:\bPYTHONPATH=(?![^\s;]*[$%]\{?PYTHONPATH)|\bunset\b.*\bPYTHONPATH\b)", re.MULTILINE)
+_REPLACES_PATH = re.compile(
+    r"^[^#\n]*(?:\bPYTHONPATH=(?![^\s;]*[$%]\{?PYTHONPATH)|\bunset\b.*\bPYTHONPATH\b)", re.MULTILINE
+)
 # The programs of startup/bin are reached only by their bare names, and only while that folder is first on PATH.
 _BYPASSES_PATH = re.compile(r"^[^#\n]*(?:\bactivate\b|\bPATH=|\S/python|\bpython3\.\d|\bconda run\b)", re.MULTILINE)
 _BARE_LAUNCHER = re.compile(r"^[^#\n]*\b(?:python3?|torchrun)\s", re.MULTILINE)
@@ -42,7 +44,7 @@ def interpreter(file: str) -> list[str] | None:
 
 
 def as_arguments(file: str) -> list[str]:
-    """A shell takes a carriage return or a byte-order mark for part of a command, so such a script is passed as text."""
+    """A shell takes a carriage return or a byte-order mark for part of a command, so such a script goes as text."""
     with contextlib.suppress(OSError), open(file, "rb") as stream:
         first = stream.readline(_MOST_BYTES)
         if b"\r" in first or first.startswith(codecs.BOM_UTF8):

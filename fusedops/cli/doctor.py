@@ -60,6 +60,9 @@ def main(arguments: list[str]) -> int:
     text = [f"{label:9}{value}" for label, value in lines]
     for fault in report["faults"]:
         text += ["", fault["problem"], *(f"    {command}" for command in fault["cure"].splitlines())]
-    text += ["", "Run commands that build or install fusedops in its clone." if report["faults"] else "No faults found."]
+    text += [
+        "",
+        "Run commands that build or install fusedops in its clone." if report["faults"] else "No faults found.",
+    ]
     show(json.dumps(report, indent=1).splitlines() if options.json else text)
     return int(bool(report["faults"]))

@@ -25,7 +25,9 @@ def _lines(report: dict[str, list[dict[str, Any]]], root: Path) -> Iterator[str]
     for entry in report["skipped"]:
         yield "Skipped {file}: {reason}".format(**entry)
     readable = " that could be read" if report["skipped"] else ""
-    yield "Extensions:" if report["extensions"] else f"No extension is compiled by the Python files{readable} in {root}."
+    yield (
+        "Extensions:" if report["extensions"] else f"No extension is compiled by the Python files{readable} in {root}."
+    )
     for entry in report["extensions"]:
         yield f"  {entry['status'].replace('modified', 'MODIFIED'):11} {entry['name']:22} {_place(entry)}"
         yield from (f"      {note}" for note in entry["notes"])

@@ -82,7 +82,7 @@ def _build(facts: dict[str, Any], *arguments: str) -> str:
     if facts["system"]["runs_build_scripts"]:
         return f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
     return (
-        "# The build scripts cannot start from Python 3.7 alone. Install conda, or any later Python beside it, and then:\n"
+        "# The build cannot start from Python 3.7 alone. Install conda, or any later Python beside it. Then:\n"
         f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
     )
 
@@ -127,7 +127,9 @@ def install_best_wheel(facts: dict[str, Any], lines: dict[str, Any]) -> str:
         for name in sorted(lines, key=lambda name: parse_version(lines[name]["toolkit"]), reverse=True)
         if platform in lines[name]["platforms"] and all(runs_on(gpu, lines[name]["machine_code"], ()) for gpu in gpus)
     ]
-    fitting = [name for name in has_code if parse_version(lines[name]["toolkit"])[0] <= driver] if gpus else [build["line"]]
+    fitting = (
+        [name for name in has_code if parse_version(lines[name]["toolkit"])[0] <= driver] if gpus else [build["line"]]
+    )
     if _is_jetson(facts) or not has_code:
         return _build_for_these_gpus(facts)
     command = next(filter(None, (_build_line(facts, name, lines[name]) for name in fitting)), None)
@@ -142,14 +144,16 @@ def install_best_wheel(facts: dict[str, Any], lines: dict[str, Any]) -> str:
 def install_driver(facts: dict[str, Any]) -> str:
     system = facts["system"]
     if _is_jetson(facts):
-        return "# A Jetson's driver comes with JetPack. Install a current one; start containers with `--runtime nvidia`."
+        return (
+            "# A Jetson's driver comes with JetPack. Install a current one; start containers with `--runtime nvidia`."
+        )
     if system["container"]:
         return (
             "# A container uses its host's driver. Install or update that on the host, and start the container with\n"
             "# `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman) or `--nv` (Apptainer)."
         )
     if system["wsl"]:
-        return "# WSL uses the driver of Windows. Install or update that in Windows, and none in WSL. Then:\nwsl.exe --shutdown"
+        return "# Install or update the driver in Windows, and none in WSL. Then:\nwsl.exe --shutdown"
     if _is_windows(facts):
         return "start https://www.nvidia.com/drivers"
     if "ubuntu-drivers" in system["programs"]:
@@ -160,7 +164,9 @@ def install_driver(facts: dict[str, Any]) -> str:
 def find_gpu(facts: dict[str, Any]) -> str:
     system = facts["system"]
     if system["hidden_gpus"]:
-        return "# CUDA_VISIBLE_DEVICES is set, and may hide every GPU. Remove it, or choose from this list:\nnvidia-smi -L"
+        return (
+            "# CUDA_VISIBLE_DEVICES is set, and may hide every GPU. Remove it, or choose from this list:\nnvidia-smi -L"
+        )
     return install_driver(facts) if system["container"] or system["wsl"] else "nvidia-smi"
 
 
@@ -175,7 +181,9 @@ def install_torch(facts: dict[str, Any]) -> str:
     cuda, minor = facts["driver"]["cuda"], parse_version(facts["python"]["version"])[1]
     if _is_windows(facts) or facts["system"]["processor"] != "x86_64":  # There, pip's default may have no CUDA.
         page = "start " * _is_windows(facts) or "# "
-        return f"# Choose a build for CUDA {cuda} or older on this page:\n{page}https://pytorch.org/get-started/locally/"
+        return (
+            f"# Choose a build for CUDA {cuda} or older on this page:\n{page}https://pytorch.org/get-started/locally/"
+        )
     for_gpus = [build for build in _TORCH_BUILDS if build.gpus[0] <= min(gpus) and max(gpus) <= build.gpus[1]]
     for_driver = [build for build in for_gpus if build.cuda <= parse_version(cuda)[0]]
     for build in for_driver:

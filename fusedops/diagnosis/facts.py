@@ -79,7 +79,9 @@ def _nvcc() -> str | None:
     folders = [*(os.path.join(home, "bin") for home in homes), *os.get_exec_path(), "/usr/local/cuda/bin"]
     try:
         nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
-        output = subprocess.run([nvcc, "--version"], capture_output=True, timeout=30, check=False).stdout if nvcc else b""
+        output = (
+            subprocess.run([nvcc, "--version"], capture_output=True, timeout=30, check=False).stdout if nvcc else b""
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
     match = re.search(rb"release (\d+\.\d+)", output)

@@ -10,7 +10,6 @@ from fusedops.diagnosis import cures
 from fusedops.diagnosis.cures import runs_on
 
 
-
 class Fault(NamedTuple):
     problem: str
     cure: str  # Commands, one on each line.
@@ -26,11 +25,14 @@ def _torch_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator
     elif torch["rocm"]:
         if facts["wheel"]["build"]:
             yield Fault(
-                f"torch {torch['version']} is a ROCm build, so the kernels are never used.", cures.install_pure_wheel(facts)
+                f"torch {torch['version']} is a ROCm build, so the kernels are never used.",
+                cures.install_pure_wheel(facts),
             )
     elif not torch["cuda"]:
         if gpus or facts["wheel"]["build"]:
-            yield Fault(f"torch {torch['version']} is CPU-only, so the kernels are never used.", cures.install_torch(facts))
+            yield Fault(
+                f"torch {torch['version']} is CPU-only, so the kernels are never used.", cures.install_torch(facts)
+            )
     elif gpus and parse_version(torch["cuda"])[0] > parse_version(facts["driver"]["cuda"])[0]:
         problem = f"torch needs CUDA {torch['cuda']}, and the driver supports {facts['driver']['cuda']}."
         yield Fault(problem, cures.install_torch(facts))
@@ -59,9 +61,7 @@ def _wheel_faults(facts: dict[str, Any], gpus: list[dict[str, str]], lines: dict
         if not facts["torch"].get("rocm"):
             yield Fault("No NVIDIA driver is installed.", cures.install_driver(facts))
     elif not gpus:
-        yield Fault(
-            f"The driver finds no GPU (CUDA status {driver['status']}).", cures.find_gpu(facts)
-        )
+        yield Fault(f"The driver finds no GPU (CUDA status {driver['status']}).", cures.find_gpu(facts))
     elif parse_version(driver["cuda"])[0] < parse_version(build["toolkit"])[0]:
         problem = f"The driver supports CUDA {driver['cuda']}, which is too old for {name}."
         yield Fault(problem, replace)

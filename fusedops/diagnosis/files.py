@@ -20,7 +20,8 @@ class Source(NamedTuple):
 
 def _python_files(root: Path, skip: Callable[[Path, str], None]) -> Iterator[Path]:
     """Each file and folder is visited once. Links are followed last, so that a thing is listed under its own name."""
-    seen, waiting, links = set(), [root], []
+    seen, waiting = set(), [root]
+    links: list[Path] = []
     while waiting or links:
         path = waiting.pop() if waiting else links.pop(0)
         if os.path.realpath(path) in seen:

@@ -13,7 +13,9 @@ from fusedops.dropin.repairs import removed, restoring
 from fusedops.dropin.repairs.removed import Row
 
 _LIBRARIES = {row.module.partition(".")[0] for row in removed.ROWS}
-_BY_NAME = {row.module if row.is_module else f"{row.module}.{row.path}": row for row in removed.ROWS if not row.argument}
+_BY_NAME = {
+    row.module if row.is_module else f"{row.module}.{row.path}": row for row in removed.ROWS if not row.argument
+}
 # A method is known only by its name, so a name as common as `A` is left out.
 _MEMBERS = {row.path.partition(".")[2]: row for row in _BY_NAME.values() if len(row.path.partition(".")[2]) > 1}
 _ARGUMENTS = [row for row in removed.ROWS if row.argument]
@@ -118,7 +120,5 @@ def removed_names(nodes: list[ast.AST]) -> list[tuple[int, str, Row | None]]:
     """The line, the name, and its row of the table if it has one."""
     aliases = _aliases(nodes)
     libraries = {meaning.partition(".")[0] for meaning in aliases.values()}
-    found = {
-        (getattr(node, "lineno", 0), name): row for node in nodes for name, row in _uses(node, aliases, libraries)
-    }
+    found = {(getattr(node, "lineno", 0), name): row for node in nodes for name, row in _uses(node, aliases, libraries)}
     return [(line, name, found[line, name]) for line, name in sorted(found)]

@@ -65,7 +65,8 @@ def imported(nodes: list[ast.AST]) -> Iterator[tuple[str, int]]:
             yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             # A repair lends these two names, so that setuptools need not be replaced.
-            if node.module != "pkg_resources" or {alias.name for alias in node.names} - {"parse_version", "packaging"}:
+            others = {alias.name for alias in node.names} - {"parse_version", "packaging"}
+            if node.module != "pkg_resources" or others:
                 yield node.module.partition(".")[0], node.lineno
 
 

@@ -51,7 +51,15 @@ PREBUILT_NAMES = {
 # The Python wrappers of the known extensions. Forks rename the folders, and keep these file names.
 _WRAPPERS = ("bias_act", "upfirdn2d", "filtered_lrelu", "fused_act")
 # A module with one of these names is read for known content before it runs.
-_TELLING_NAMES = (*_WRAPPERS, "conv2d_gradfix", "grid_sample_gradfix", "non_leaking", "persistence", "torch_utils", "op")
+_TELLING_NAMES = (
+    *_WRAPPERS,
+    "conv2d_gradfix",
+    "grid_sample_gradfix",
+    "non_leaking",
+    "persistence",
+    "torch_utils",
+    "op",
+)
 
 
 def _find_prebuilt(name: str) -> ModuleSpec | None:
@@ -76,7 +84,7 @@ def install_hooks() -> None:
     for name in _TELLING_NAMES:
         imports.before(name, _notice_module)
     imports.before("torch", _notice_program)
-    imports.after("torch.serialization", _notice_checkpoints)
+    imports.after("torch", _notice_checkpoints)
 
 
 def pass_to_children() -> None:

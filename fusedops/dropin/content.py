@@ -27,7 +27,9 @@ _GENERATOR_KEY = b"to_rgb1.conv.modulation.weight"  # In the state dict of rosin
 def _holds_sources(folder: Path) -> bool:
     for extension in sources.EXTENSIONS:
         files = [folder / name for name in extension.sources]
-        if os.path.isfile(files[0]) and (sources.differences(extension, files) == [] or extension.name in sources.trusted()):
+        if os.path.isfile(files[0]) and (
+            sources.differences(extension, files) == [] or extension.name in sources.trusted()
+        ):
             return True
     return False
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Sequence
+from typing import Any, BinaryIO, ContextManager, Sequence
 
 from fusedops.dropin import content, imports, repairs
+from fusedops.dropin.repairs import checkpoints
 from fusedops.dropin.sources import Extension, differences, trusted
 
 _refused: set[str] = set()
@@ -58,32 +58,23 @@ def notice_module(module: ModuleType) -> None:
 def notice_program(torch: ModuleType) -> None:
     """A script often meets a removed name before it imports its network, so look ahead when it imports torch."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if torch.__name__ == "torch" and script and not repairs.content_is_known() and content.is_known_program(Path(script)):
+    if (
+        torch.__name__ == "torch"
+        and script
+        and not repairs.content_is_known()
+        and content.is_known_program(Path(script))
+    ):
         repairs.start(True)
 
 
-def notice_checkpoints(serialization: Any) -> None:
-    """For torch.serialization. If `load` refuses a known checkpoint before the repairs have started, try with them."""
-    original = serialization.load
-    if repairs.has_started() or hasattr(original, "_fusedops_wrapper"):
-        return
+def _start_for_checkpoint(torch: Any, refusal: Exception, stream: BinaryIO) -> ContextManager[None] | None:
+    if repairs.has_started() or not content.is_known_checkpoint(stream):
+        return None
+    repairs.start(True)
+    return contextlib.nullcontext()
 
-    @functools.wraps(original)
-    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
-        is_path = isinstance(f, (str, os.PathLike))
-        start = 0 if is_path else f.tell() if getattr(f, "seekable", bool)() else None
-        try:
-            return original(f, *args, **kwargs)
-        except serialization.pickle.UnpicklingError:
-            if repairs.has_started() or start is None:
-                raise
-            with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
-                stream.seek(start)
-                if not content.is_known_checkpoint(stream):
-                    raise
-                stream.seek(start)
-        repairs.start(True)
-        return original(f, *args, **kwargs)
 
-    vars(load)["_fusedops_wrapper"] = True
-    serialization.load = load
+def notice_checkpoints(torch: ModuleType) -> None:
+    """If torch.load refuses a known checkpoint before the repairs have started, it tries again with them."""
+    if torch.__name__ == "torch" and not repairs.has_started():
+        checkpoints.retry_refusals(torch, _start_for_checkpoint)

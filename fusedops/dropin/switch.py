@@ -49,4 +49,6 @@ def activates_new_processes() -> bool:
     entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != STARTUP_FOLDER]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(entries)}
     check = "import sys; sys.exit('fusedops.dropin' not in sys.modules)"
-    return subprocess.run([sys.executable, "-c", check], env=variables, capture_output=True, check=False).returncode == 0
+    return (
+        subprocess.run([sys.executable, "-c", check], env=variables, capture_output=True, check=False).returncode == 0
+    )

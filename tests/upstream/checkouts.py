@@ -106,3 +106,7 @@ class Checkout:
         urls = [pattern.format(name) for pattern in (ada, stylegan3) for name in ("inception-2015-12-05", "vgg16")]
         files = [str(folder / f"{hashlib.md5(url.encode()).hexdigest()}_{url.rpartition('/')[2]}") for url in urls]
         self.execute(f"import random_detector; random_detector.save({files})")
+        for file in files:  # DiffAugment's dnnlib has a folder for each URL.
+            digest, _, name = Path(file).name.partition("_")
+            (folder / digest).mkdir()
+            shutil.copy(file, folder / digest / name)

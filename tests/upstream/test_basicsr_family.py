@@ -68,3 +68,13 @@ def test_gfpgan(checkout):
     folders = " ".join(f"datasets:{key}=images" for key in ("train:dataroot_gt", "val:dataroot_lq", "val:dataroot_gt"))
     changes = f"{folders} network_g:decoder_load_path=~ train:net_d_reg_every=2"
     train_and_resume(repository, "gfpgan/train.py -opt options/train_gfpgan_v1_simple.yml", changes)
+
+
+def test_a_jpeg_quality_may_be_a_float(checkout):
+    output = checkout("GFPGAN", ("cv2",)).execute("""
+        import cv2, numpy
+        image = numpy.arange(192, dtype="u1").reshape(8, 8, 3)
+        first, second = (cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, q])[1].tobytes() for q in (60.7, 60))
+        print("same:", first == second)
+    """)
+    assert "same: True" in output

@@ -8,8 +8,10 @@ import shutil
 
 import pytest
 
+from tests.helpers import TORCHRUN
+
 NEEDS = ("click", "psutil", "requests", "scipy", "tqdm")
-SNAPSHOT = "runs/*/network-snapshot-*.pkl"
+SNAPSHOT = "runs/*/network-snapshot*.pkl"
 TRAIN = "train.py --outdir=runs --data=data.zip --gpus=1 --kimg=1 --workers=2 --nobench=1"
 SMALL_STYLEGAN3 = "--batch=64 --gamma=1 --cbase=1024 --cmax=32"
 
@@ -67,7 +69,7 @@ def test_stylegan3(checkout, name, configuration):
 
 def test_stylegan3_trains_through_a_snapshot_and_its_own_fid(checkout):
     repository = checkout("stylegan3", NEEDS)
-    make_data(repository, 16)
+    make_data(repository, 8)
     repository.run(f"{TRAIN} --cfg=stylegan2 {SMALL_STYLEGAN3} --map-depth=2 --metrics=fid50k_full")
     lines = (repository.root / repository.latest("runs/*/metric-fid50k_full.jsonl")).read_text().splitlines()
     results = [json.loads(line) for line in lines]
@@ -117,7 +119,7 @@ def write_generator(checkout, target, resolution):
     checkout("stylegan3").execute(f"""
         import pickle
         from training.networks_stylegan2 import Discriminator, Generator
-        G = Generator(512, 0, 512, {resolution}, 3, channel_max=32)
+        G = Generator(512, 0, 512, {resolution}, 3, channel_max=32).eval().requires_grad_(False)
         with open({str(target)!r}, "wb") as file:
             pickle.dump(dict(G=G, D=Discriminator(0, {resolution}, 3, channel_max=32), G_ema=G), file)
     """)
@@ -127,8 +129,8 @@ def test_draggan(checkout):
     repository = checkout("DragGAN", (*NEEDS, "matplotlib"))
     write_generator(checkout, repository.root / "stylegan2.pkl", 256)
     repository.needs_gpu()
-    generate(repository, "gen_images.py", "stylegan2.pkl")
-    # Its two front ends need a window or a browser. This is what they call for each drag.
+    # Its gen_images.py casts the network to float64, which its own code then refuses. Its two front ends need a window
+    # or a browser, and this is what they call for each drag.
     repository.execute("""
         import dnnlib
         from viz.renderer import Renderer
@@ -160,9 +162,9 @@ def test_studiogan(checkout):
     repository.run("src/main.py --help")
     repository.needs_gpu()
     command = "src/main.py -t -cfg tiny.yaml -data data -save out -metrics fid --print_freq 4 --save_freq 8"
-    for steps, resume in ((8, ""), (16, "-ckpt {}")):
+    for steps in (8, 16):
         (repository.root / "tiny.yaml").write_text(settings.replace("total_steps: 1000000", f"total_steps: {steps}"))
-        resume = resume and resume.format(repository.latest("out/checkpoints/*"))
+        resume = f"-ckpt {repository.latest('out/checkpoints/*')}" if steps > 8 else ""
         assert "FID score" in repository.run(f"{command} --num_workers 2 {resume}")
         repository.latest(f"out/checkpoints/*/model=G-current-weights-step={steps}.pth")
     repository.assert_picture("out/figures/*/*.png")
@@ -185,7 +187,15 @@ def test_ada_shares_its_noise_between_ranks(checkout):
         "torch.nn.parallel.DistributedDataParallel(layer, broadcast_buffers=False)\n"
         "pickle.dump(layer.noise_const.tolist(), open(f'noise{torch.distributed.get_rank()}', 'wb'))\n"
     )
-    launch = "--nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1"
-    repository.run(f"-m torch.distributed.run {launch} ranks.py")
+    repository.run(" ".join([*TORCHRUN, "ranks.py"]))
     first, second = (pickle.loads((repository.root / f"noise{rank}").read_bytes()) for rank in (0, 1))
     assert first == second
+
+
+def test_wandb_takes_a_batch_of_images(checkout):
+    output = checkout("PyTorch-StudioGAN", ("wandb",)).execute("""
+        import torch, wandb
+        image = wandb.Image(torch.linspace(-1, 1, 96).reshape(2, 3, 4, 4)).image
+        print(image.size, image.getextrema()[2][1])
+    """)
+    assert "(14, 8) 255" in output

@@ -24,6 +24,8 @@ def test_stylegan2_pytorch(checkout):
     repository.cache_for_torch("vgg16-397923af.pth", models.vgg16().state_dict())
     repository.run("projector.py --help")
     repository.needs_gpu()
+    for folder in ("checkpoint", "sample"):
+        (repository.root / folder).mkdir(exist_ok=True)
     train = "train.py --size 32 --batch 8 --n_sample 4 --iter 5 --augment --augment_p 0.5"
     repository.run(f"{train} data")
     repository.run(f"{train} --ckpt checkpoint/000000.pt data")
@@ -61,9 +63,11 @@ def prepare_encoder(repository):
     repository.images("images", 256, count=4)
     repository.cache_for_torch("alexnet-owt-7be5be79.pth", models.alexnet().state_dict())
     widths = (64, 192, 384, 256, 256)
-    repository.cache_for_torch("alex.pth", {f"lin{i}.model.1.weight": torch.rand(1, n, 1, 1) for i, n in enumerate(widths)})
+    repository.cache_for_torch(
+        "alex.pth", {f"lin{i}.model.1.weight": torch.rand(1, n, 1, 1) for i, n in enumerate(widths)}
+    )
     # These are loaded with strict=False, so the networks keep their random weights.
-    repository.save({}, "pretrained_models/model_ir_se50.pth")
+    repository.save({"input_layer.0.weight": torch.randn(64, 3, 3, 3) / 5}, "pretrained_models/model_ir_se50.pth")
     repository.save({"g_ema": {}, "latent_avg": torch.zeros(512)}, "generator.pt")
 
 
@@ -97,7 +101,8 @@ def test_encoder4editing(checkout):
     options += " --start_from_latent_avg --save_training_data --keep_optimizer"
     repository.run(f"scripts/train.py {ENCODER_TRAINING} {options} --exp_dir=first", DATA_PATHS)
     snapshot = repository.latest("first/checkpoints/iteration_*.pt")
-    resume = f"--resume_training_from_ckpt={snapshot} --sub_exp_dir=second --max_steps=4 --update_param_list max_steps"
+    resume = f"--resume_training_from_ckpt={snapshot} --sub_exp_dir=second --max_steps=4"
+    resume += " --update_param_list max_steps sub_exp_dir"
     repository.run(f"scripts/train.py {resume}", DATA_PATHS)
     repository.latest("first/second/checkpoints/iteration_4.pt")
 
@@ -120,7 +125,8 @@ def test_styleclip(checkout):
     repository.run(f"optimization/run_optimization.py {options} --ckpt=generator.pt --step=3", random_clip)
     repository.assert_picture("results/final_result.jpg")
     train = f"mapper/scripts/train.py {options} {ENCODER_TRAINING} --stylegan_weights=generator.pt"
-    train += " --train_dataset_size=4 --test_dataset_size=2 --latents_train_path= --latents_test_path="
+    repository.save(torch.randn(4, 18, 512), "latents.pt")
+    train += " --latents_train_path=latents.pt --latents_test_path=latents.pt"
     repository.run(f"{train} --exp_dir=first", random_clip)
     snapshot = repository.latest("first/checkpoints/iteration_*.pt")
     repository.run(f"{train} --exp_dir=second --checkpoint_path={snapshot}", random_clip)

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
 from fusedops.dropin import imports
-from fusedops.dropin.repairs import behaviour, checkout, removed, restoring
+from fusedops.dropin.repairs import behaviour, checkout, checkpoints, removed, restoring
 
 SWITCH = "FUSEDOPS_NO_REPAIRS"
 
@@ -24,7 +24,9 @@ class Repair(NamedTuple):
     modules: tuple[str, ...] = ()  # With none, the repair is a section of removed.txt.
     apply: Callable[[Any], None] | None = None
     sign: str = ""  # A pattern in the Python of a program that runs into it, for `fusedops scan`.
-    in_checkout: bool = False  # `modules` are last parts of names in a checkout with known sources. Not additive.
+    in_checkout: bool = (
+        False  # `modules` are a checkout's own, by the last parts of their names. `apply` checks their content.
+    )
 
 
 # fmt: off
@@ -33,12 +35,20 @@ REPAIRS = (
     Repair("grid-sample-gradfix", ("grid_sample_gradfix",), checkout.replace_grid_sample,
            r"class _GridSample2dForward\b", True),
     Repair("non-leaking", ("non_leaking",), checkout.replace_grid_sample, r"class GridSampleForward\b", True),
-    Repair("ddp-buffers", ("torch.nn.parallel.distributed",), behaviour.share_buffers, r"broadcast_buffers\s*=\s*False"),
+    Repair("sde-sigmas", ("sde_lib",), checkout.index_sigmas_from_any_device, r"\.discrete_sigmas\[", True),
+    Repair("ddp-buffers", ("torch.nn.parallel.distributed",), behaviour.share_buffers,
+           r"broadcast_buffers\s*=\s*False"),
     Repair("sampler", ("torch.utils.data.sampler",), behaviour.accept_data_source,
            r"super\(\)\.__init__\((?:dataset|data_source)\)"),
     Repair("adam-betas", ("torch.optim.adam",), behaviour.accept_integer_betas, r"betas\s*=\s*[\[(]0\s*,"),
+    Repair("optimizer-wrappers", ("torch.optim.optimizer",), behaviour.accept_optimizer_wrappers,
+           r"class (?:EMA|Lookahead)\((?:\w+\.)*Optimizer\)"),
+    Repair("jpeg-quality", ("cv2",), behaviour.accept_float_quality,
+           r"IMWRITE_JPEG_QUALITY\), quality|add_jpg_compression\("),
+    Repair("wandb-batches", ("wandb.sdk.data_types.image",), behaviour.accept_image_batches, r"wandb\.Image\("),
     Repair("local-rank", ("argparse",), behaviour.accept_local_rank, r"--local_rank"),
-    Repair("checkpoint-namespace", ("torch",), behaviour.allow_namespace, r"""["']args["']: args\b"""),
+    Repair("checkpoint-namespace", ("torch",), checkpoints.allow_namespace, r"""["']args["']: args\b"""),
+    Repair("checkpoint-numbers", ("torch",), checkpoints.allow_numpy_numbers, r"""["']best_fid["']: """),
     *map(Repair, dict.fromkeys(row.repair for row in removed.ROWS if row.now)),
 )
 # fmt: on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import sys
@@ -19,7 +20,7 @@ _KNOWN_LAYERS = {
 
 
 def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
-    """Make a method call `function(original, self, ...)`, once however often this is called."""
+    """Make a method or function call `function(original, ...)`, once however often this is called."""
     original = getattr(owner, name)
     if getattr(original, "_fusedops_around", None) is not function:
 
@@ -28,6 +29,8 @@ def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
             return function(original, *args, **kwargs)
 
         vars(method)["_fusedops_around"] = function
+        if not isinstance(owner, type):
+            method.__module__ = owner.__name__  # Where pickle will look for it.
         setattr(owner, name, method)
 
 
@@ -60,6 +63,56 @@ def accept_data_source(module: Any) -> None:
         sampler.__init__ = initialise
 
 
+class _MadeOnDemand:
+    """An attribute that Optimizer.__init__ sets, for a subclass that never calls that."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None or hasattr(owner, "__getattr__"):  # Such a wrapper passes the request on.
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return vars(instance).setdefault(self._name, collections.OrderedDict())
+
+
+def accept_optimizer_wrappers(module: Any) -> None:
+    """Wrappers for moving averages and Lookahead skip Optimizer.__init__, which now makes the tables of hooks."""
+    tables = [name for name in module.Optimizer.__init__.__code__.co_names if name.endswith("_hooks")]
+    for name in [*tables, "defaults"] if tables else []:
+        setattr(module.Optimizer, name, _MadeOnDemand(name))
+
+
+def _with_integer_params(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def integers(params: Any) -> Any:
+        return [int(value) for value in params] if isinstance(params, (list, tuple)) else params
+
+    if "params" in kwargs:
+        kwargs["params"] = integers(kwargs["params"])
+    return original(*args[:2], *map(integers, args[2:]), **kwargs)
+
+
+def accept_float_quality(cv2: Any) -> None:
+    """BasicSR draws a JPEG quality at random, as a float. OpenCV used to truncate it."""
+    for name in ("imencode", "imwrite"):
+        _around(cv2, name, _with_integer_params)
+
+
+def _with_batches(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(self, *args, **kwargs)
+    except ValueError:
+        if not (args and "torch" in sys.modules and sys.modules["torch"].is_tensor(args[0]) and args[0].dim() == 4):
+            raise
+        from torchvision.utils import make_grid
+
+        original(self, make_grid(args[0].detach().float(), normalize=True).mul(255).byte(), *args[1:], **kwargs)
+
+
+def accept_image_batches(module: Any) -> None:
+    """wandb.Image used to lay a batch out as a normalised grid."""
+    _around(module.Image, "__init__", _with_batches)
+
+
 def _with_local_rank(original: Callable[..., Any], parser: Any, args: Any = None, namespace: Any = None) -> Any:
     options = parser._option_string_actions
     if "--local_rank" in options and "--local-rank" not in options:
@@ -75,14 +128,6 @@ def accept_local_rank(argparse: Any) -> None:
     """torch.distributed.launch now spells it with a hyphen, and torchrun only sets a variable."""
     if "LOCAL_RANK" in os.environ:  # Both launchers set it.
         _around(argparse.ArgumentParser, "parse_known_args", _with_local_rank)
-
-
-def allow_namespace(torch: Any) -> None:
-    """A Namespace only holds attributes, so weights_only stays as safe as it was."""
-    import argparse
-
-    if hasattr(torch.serialization, "add_safe_globals"):
-        torch.serialization.add_safe_globals([argparse.Namespace])
 
 
 def _with_shared_buffers(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

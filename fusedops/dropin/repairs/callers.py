@@ -57,7 +57,12 @@ def guarded_lines(tree: ast.AST, fallbacks: bool = False) -> frozenset[int]:
         )
         inherited = guarded and not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
         for child in ast.iter_child_nodes(node):
-            visit(child, inherited or (catches and child in getattr(node, "body", ())) or (fallbacks and isinstance(child, ast.ExceptHandler)))
+            visit(
+                child,
+                inherited
+                or (catches and child in getattr(node, "body", ()))
+                or (fallbacks and isinstance(child, ast.ExceptHandler)),
+            )
 
     visit(tree, False)
     return frozenset(lines)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any, Callable
 
@@ -63,6 +62,26 @@ def replace_grid_sample(module: Any) -> None:
     if _parameters(getattr(function, "forward", None)) != ("ctx", "input", "grid") or not _is_in_known_checkout(module):
         return
     if "output_mask" in _arguments_of("grid_sampler_2d_backward") or _declines_its_own_path(module):
-        from fusedops.ops.grid_sample import grid_sample
+        from fusedops.ops.grid_sample import grid_sample as ours
 
-        _put(module, "grid_sample", functools.wraps(grid_sample)(lambda input, grid: grid_sample(input, grid)))
+        def grid_sample(input: Any, grid: Any) -> Any:  # A function of its own, since _put renames it.
+            return ours(input, grid)
+
+        _put(module, "grid_sample", grid_sample)
+
+
+def index_sigmas_from_any_device(module: Any) -> None:
+    """score_sde's samplers index a table on the CPU with time steps on the GPU, which torch used to allow."""
+    sde = getattr(module, "VESDE", None)
+    if "discrete_sigmas" not in getattr(getattr(getattr(sde, "__init__", None), "__code__", None), "co_names", ()):
+        return
+    if not hasattr(sys.modules["torch"]._C, "_disabled_torch_function_impl"):
+        return
+    from fusedops.dropin.repairs.tables import Table
+
+    def get(self: Any) -> Any:
+        sigmas = vars(self)["discrete_sigmas"]
+        return sigmas.as_subclass(Table) if type(sigmas).__name__ == "Tensor" and not sigmas.is_cuda else sigmas
+
+    # The instance keeps a plain tensor, so a pickle of it does not refer to fusedops.
+    module.VESDE.discrete_sigmas = property(get, lambda self, value: vars(self).update(discrete_sigmas=value))

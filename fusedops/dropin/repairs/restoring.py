@@ -91,7 +91,9 @@ def _with_argument(original: Any, row: Row) -> Any:
                 return row.resolve()(original, value, *args, **kwargs)
         return original(*args, **kwargs)
 
-    wrapper: Any = functools.update_wrapper(call if isinstance(original, FunctionType) else _Twin(call, original), original)
+    wrapper: Any = functools.update_wrapper(
+        call if isinstance(original, FunctionType) else _Twin(call, original), original
+    )
     wrapper._fusedops_rows = (*getattr(original, "_fusedops_rows", ()), row)
     wrapper.__module__ = row.module  # Where pickle will look for it.
     return wrapper

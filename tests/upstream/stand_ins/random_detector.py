@@ -1,4 +1,4 @@
-"""A tiny network with the calling convention of NVIDIA's Inception and VGG, whose weights cannot be fetched in tests."""
+"""A tiny network with the calling convention of NVIDIA's Inception and VGG, whose weights the tests do not fetch."""
 
 import pickle
 

@@ -23,7 +23,7 @@ def main() -> None:
         [tools / "clang-format", "--dry-run", "--Werror", *native],
         [checkers / "actionlint", *workflows],  # It runs shellcheck on every `run:` too.
         [tools / "zizmor", "--offline", "--quiet", *workflows],
-        [checkers / "shellcheck", ".ci/run"],
+        [checkers / "shellcheck", ".ci/run", *sorted((ROOT / "fusedops/dropin/startup/bin").iterdir())],
     ]
     for program, *arguments in checks:
         with step(Path(program).name):

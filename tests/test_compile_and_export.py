@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.jit._trace import trace  # torch 2.16 has dropped the public name.
 
 import fusedops
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, upfirdn2d
@@ -132,7 +133,7 @@ def test_traces_load_without_us(kernel_device, tmp_path):
     x = image(kernel_device, 3).detach()
     for name in OPS:
         layer = make_layer(name, kernel_device).eval()
-        torch.jit.trace(layer, image(kernel_device).detach()).save(str(tmp_path / f"{name}.trace"))
+        trace(layer, image(kernel_device).detach()).save(str(tmp_path / f"{name}.trace"))
         torch.save((x, layer(x).detach()), str(tmp_path / f"{name}.pair"))
     script = """
 import sys, torch
@@ -140,11 +141,11 @@ sys.modules["fusedops"] = None
 torch.backends.cudnn.allow_tf32 = False
 for name in sys.argv[1:]:
     x, y = torch.load(name + ".pair")
-    print(torch.allclose(torch.jit.load(name + ".trace")(x), y, atol=1e-5))
+    print(torch.allclose(torch.jit._serialization.load(name + ".trace")(x), y, atol=1e-5))
 """
     assert output_of("-c", script, *OPS, cwd=tmp_path).split() == ["True"] * len(OPS)
 
 
 def test_a_traced_wrapper_records_no_constant(kernel_device):
     layer, x = make_layer("plugins", kernel_device).eval(), image(kernel_device)
-    assert_close(torch.jit.trace(layer, image(kernel_device), check_trace=False)(x), layer(x))
+    assert_close(trace(layer, image(kernel_device), check_trace=False)(x), layer(x))

@@ -23,6 +23,6 @@ def test_the_examples_run(name, monkeypatch):
 
 
 def test_every_repair_extension_and_public_name_is_listed():
-    listed = page("docs/drop-in.md") + page("docs/api.md")
+    listed = page("docs/drop-in.md") + page("docs/repairs.md") + page("docs/api.md")
     names = [item.name for item in (*repairs.REPAIRS, *sources.EXTENSIONS)] + fusedops.__all__
     assert [name for name in names if not re.search(rf"\b{name}\b", listed)] == []

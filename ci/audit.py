@@ -76,9 +76,11 @@ def check_tags(wheel: Wheel) -> Problems:
 
 def check_contents(wheel: Wheel) -> Problems:
     native = {f"fusedops/{wheel.module.name}", "fusedops/_build.json"} if wheel.target else set()
+    launchers = [f"dropin/startup/bin/{name}" for name in ("python", "python3", "torchrun")]
+    data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", *launchers)}
     for name in sorted(native - set(wheel.files)):
         yield f"{name} is missing"
-    for name in sorted(set(wheel.files) - native):
+    for name in sorted(set(wheel.files) - native - data):
         if not re.fullmatch(r"fusedops/.*\.py|fusedops/(py\.typed|_lines\.json)|fusedops[^/]*\.dist-info/.*", name):
             yield f"{name} does not belong in it"
 

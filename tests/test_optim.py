@@ -1,5 +1,6 @@
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +141,26 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     with pytest.raises(RuntimeError, match="amsgrad"):
         target.load_state_dict(torch.optim.Adam(parameters("cpu"), amsgrad=True).state_dict())
     assert (target.param_groups[0]["lr"], len(target.state)) == (3, 0)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_state_dict_of_format_1_loads_whole_and_continues(device, name):
+    """Commit 3da9174 saved these after `train(optimizer, range(2))`. Never write them again."""
+    stored = torch.load(Path(__file__).with_name("stored") / f"{name}-1.pt")
+    params = [torch.nn.Parameter(p.to(device)) for p in stored["parameters"]]
+    optimizer = EVERY[name](params)
+    optimizer.load_state_dict(stored["state_dict"])
+
+    def assert_holds(got, want):
+        if isinstance(want, (dict, list, tuple)):
+            for key in want if isinstance(want, dict) else range(len(want)):
+                assert_holds(got[key], want[key])
+        elif isinstance(want, torch.Tensor):
+            assert (got.dtype, got.tolist()) == (want.dtype, want.tolist())
+        else:
+            assert got == want
+
+    assert_holds(optimizer.state_dict(), stored["state_dict"])
+    train(optimizer, range(2, 4))
+    for p, want in zip(params, stored["two_steps_later"]):
+        assert_close(p, want)

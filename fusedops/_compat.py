@@ -131,3 +131,13 @@ def revive(reference: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
     if tensor is not None and hasattr(tensor, "_fix_weakref"):
         tensor._fix_weakref()
     return tensor
+
+
+def storage_bytes(x: torch.Tensor) -> int:
+    return int(x.untyped_storage().nbytes() if TORCH_VERSION >= (2, 0) else x.storage().size() * x.element_size())
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is being recorded into a CUDA graph. A compiler's trace is not."""
+    ask = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+    return ask is not None and not is_dynamo_tracing() and torch.cuda.is_initialized() and bool(ask())

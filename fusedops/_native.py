@@ -32,13 +32,13 @@ def _unknown(*_: object) -> None:
 
 # Described in csrc/binding. They answer None until `serves` has loaded the binary.
 repeat: Callable[..., Any] = _unknown
-tabulate: Callable[[Any], tuple[bytes, int] | None] = _unknown
+tabulate: Callable[[Any], tuple[bytes, int, bool] | None] = _unknown
 
 
 def adopt(binary: Any, exchange: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) -> None:
     global _binary, repeat, tabulate
-    is_neg = getattr(torch.Tensor, "is_neg", None)
-    binary.describe_torch(torch.Tensor, torch.nn.Parameter, (*DTYPES, torch.uint8), is_neg, exchange)
+    methods = [getattr(torch.Tensor, name, None) for name in ("is_neg", "untyped_storage")]
+    binary.describe_torch(torch.Tensor, torch.nn.Parameter, (*DTYPES, torch.uint8), *methods, exchange)
     _binary, repeat, tabulate = binary, binary.repeat, binary.tabulate
 
 

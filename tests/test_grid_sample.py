@@ -22,10 +22,11 @@ def test_it_is_torchs_sampling(place):
 def test_second_derivatives(place):
     x, grid = (random(shape, torch.float64, place).requires_grad_() for shape in ([1, 2, 3, 4], [1, 3, 2, 2]))
 
-    def input_gradient(x, grid):
-        return torch.autograd.grad(fusedops.grid_sample(x, grid).pow(3).sum(), x, create_graph=True)
-
-    assert torch.autograd.gradcheck(input_gradient, [x, grid], nondet_tol=1e-10)
+    grid = (grid / 2).detach().requires_grad_()  # Most points on the image, and some beside it.
+    assert torch.autograd.gradgradcheck(fusedops.grid_sample, [x, grid], nondet_tol=1e-10)
+    y = fusedops.grid_sample(x, grid).pow(3).sum()
+    for got, want in zip(torch.autograd.grad(y, [x, grid], create_graph=True), torch.autograd.grad(y, [x, grid])):
+        assert_close(got, want)
 
 
 def test_a_grid_of_the_wrong_shape():

@@ -138,8 +138,10 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     train(source, range(1))
     with pytest.raises(ValueError, match="same parameters in the same order"):
         target.load_state_dict(source.state_dict())
-    with pytest.raises(RuntimeError, match="amsgrad"):
-        target.load_state_dict(torch.optim.Adam(parameters("cpu"), amsgrad=True).state_dict())
+    refused = torch.optim.Adam(parameters("cpu")).state_dict()
+    refused["param_groups"][0]["differentiable"] = True
+    with pytest.raises(RuntimeError, match="differentiable"):
+        target.load_state_dict(refused)
     assert (target.param_groups[0]["lr"], len(target.state)) == (3, 0)
 
 

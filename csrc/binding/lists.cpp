@@ -5,6 +5,39 @@
 namespace fusedops {
 namespace {
 
+int64_t bytes_of(const TensorLists& table, int64_t entry, int list) {
+  const bool wide = table.words[table.tensor_at(entry, list) + 1] == int(DType::kFloat32);
+  return table.words[table.size_at(entry)] * (wide ? 4 : 2);
+}
+
+// As `tabulate` defines it. True also if there is no memory to find out.
+bool shares_memory(const TensorLists& table) {
+  int bits = 1;
+  while (int64_t{1} << bits < int64_t{2} * table.lists() * table.entries()) ++bits;
+  int64_t* const seen = static_cast<int64_t*>(PyMem_Calloc(size_t{1} << bits, sizeof(int64_t)));  // A hash set.
+  bool shared = !seen;
+  for (int64_t entry = 0; !shared && entry < table.entries(); ++entry) {
+    for (int list = 0; table.words[table.size_at(entry)] && list < table.lists(); ++list) {
+      const int64_t address = table.words[table.tensor_at(entry, list)], bytes = bytes_of(table, entry, list);
+      bool repeated = false;
+      for (int earlier = 0; earlier < list; ++earlier) {
+        const int64_t other = table.words[table.tensor_at(entry, earlier)],
+                      other_bytes = bytes_of(table, entry, earlier);
+        const bool same = other == address && other_bytes == bytes;
+        repeated |= same;
+        shared |= !same && other < address + bytes && address < other + other_bytes;
+      }
+      if (repeated) continue;
+      uint64_t slot = address * 0x9e3779b97f4a7c15u >> (64 - bits);  // Fibonacci hashing.
+      while (seen[slot] && seen[slot] != address) slot = (slot + 1) & ((uint64_t{1} << bits) - 1);
+      shared |= seen[slot] == address;
+      seen[slot] = address;
+    }
+  }
+  PyMem_Free(seen);
+  return shared;
+}
+
 // Returns the blocks, or -1.
 int64_t fill_table(PyObject* lists, int64_t* words) {
   const TensorLists table = {words};
@@ -39,7 +72,8 @@ PyObject* tabulate(PyObject*, PyObject* lists) {
   int64_t* const words = reinterpret_cast<int64_t*>(PyBytes_AsString(bytes.object));
   memcpy(words, head, sizeof head);
   const int64_t blocks = fill_table(lists, words);
-  return blocks < 0 ? Py_BuildValue("") : Py_BuildValue("ON", bytes.object, PyLong_FromLongLong(blocks));
+  if (blocks < 0) return Py_BuildValue("");
+  return Py_BuildValue("ONO", bytes.object, PyLong_FromLongLong(blocks), shares_memory({words}) ? Py_True : Py_False);
 }
 
 }  // namespace fusedops

@@ -80,6 +80,7 @@ PyMethodDef methods[] = {
     {"multi_tensor_Norm", kRuleLauncher<NormRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Sgd", kRuleLauncher<SgdRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Adam", kRuleLauncher<AdamRule>, METH_VARARGS, nullptr},
+    {"multi_tensor_AmsGrad", kRuleLauncher<AmsGradRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Adagrad", kRuleLauncher<AdagradRule>, METH_VARARGS, nullptr},
     {"multi_tensor_NovoGrad", kRuleLauncher<NovoGradRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Lamb", kRuleLauncher<LambRule>, METH_VARARGS, nullptr},

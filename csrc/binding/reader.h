@@ -98,8 +98,9 @@ class Reader {
   void read(SgdRule& r) {
     (*this)(r.lr, r.scale, r.decay, r.momentum, r.dampening, r.nesterov, r.first_run, r.decay_last, r.round_step);
   }
-  void read(AdamRule& r) { (*this)(r.lr, r.scale, r.write_gradient, r.moments); }
-  void read(AdagradRule& r) { (*this)(r.lr, r.eps, r.decay, r.decoupled); }
+  void read(AdamRule& r) { (*this)(r.lr, r.scale, r.write_gradient, r.moments, r.maximize, r.follow_parameter); }
+  void read(AmsGradRule& r) { read(static_cast<AdamRule&>(r)); }
+  void read(AdagradRule& r) { (*this)(r.lr, r.eps, r.decay, r.decoupled, r.maximize); }
   void read(NovoGradRule& r) { (*this)(r.lr, r.norms, r.moments); }
   void read(LambRule& r) { (*this)(r.scale, r.gradient_norm, r.max_norm, r.decays, r.moments); }
   void read(TrustRule& r) { (*this)(r.trust); }

@@ -25,11 +25,11 @@ constexpr int kDlCpu = 1, kDlCuda = 2, kDlUnsigned = 1, kDlFloat = 2, kDlBrain =
 // uint8, for saved signs, follows the values of DType.
 constexpr int kDTypes = 5;
 
-PyObject *tensor_type, *parameter_type, *dtypes[kDTypes], *is_neg;
+PyObject *tensor_type, *parameter_type, *dtypes[kDTypes], *is_neg, *untyped_storage;
 int (*borrow)(void*, DlTensor*);
 
 struct {
-  PyObject *data_ptr, *dtype, *get_device, *is_contiguous, *is_cuda, *numel, *shape, *stride;
+  PyObject *data_ptr, *dtype, *get_device, *is_contiguous, *is_cuda, *nbytes, *numel, *shape, *size, *storage, *stride;
 } names;
 
 Result call(PyObject* tensor, PyObject* name) { return Result(PyObject_CallMethodObjArgs(tensor, name, nullptr)); }
@@ -69,6 +69,17 @@ bool read_attributes(PyObject* tensor, bool may_flatten, Description& out) {
          read_axes(call(tensor, names.stride), out.rank, out.strides);
 }
 
+// A storage can be resized under its tensors, as sharding libraries do. A view of it then has a wild address.
+bool lies_in_storage(PyObject* tensor, const Description& in) {
+  const bool untyped = untyped_storage != Py_None;  // Before torch 2.0, a storage counts elements.
+  const Result storage =
+      untyped ? Result(PyObject_CallFunctionObjArgs(untyped_storage, tensor, nullptr)) : call(tensor, names.storage);
+  const int64_t begin = storage.object ? call(storage.object, names.data_ptr).integer() : 0;
+  if (begin <= 0) return false;
+  const int64_t size = call(storage.object, untyped ? names.nbytes : names.size).integer();
+  return size > 0 && in.end() <= begin + size * (untyped ? 1 : in.element_bytes());
+}
+
 }  // namespace
 
 int dtype_number(PyObject* dtype) {
@@ -82,7 +93,7 @@ bool describe(PyObject* tensor, bool may_flatten, Description& out) {
   if (type != tensor_type && type != parameter_type) return false;
   bool plain = (borrow ? read_exchanged(tensor, out) : read_attributes(tensor, may_flatten, out)) && out.dtype >= 0;
   if (plain && out.count()) {
-    plain = out.address &&
+    plain = lies_in_storage(tensor, out) &&
             (is_neg == Py_None || Result(PyObject_CallFunctionObjArgs(is_neg, tensor, nullptr)).object == Py_False);
   }
   if (!plain) PyErr_Clear();
@@ -91,8 +102,9 @@ bool describe(PyObject* tensor, bool may_flatten, Description& out) {
 
 bool intern_names() {
   const auto intern = PyUnicode_InternFromString;
-  names = {intern("data_ptr"), intern("dtype"), intern("get_device"), intern("is_contiguous"),
-           intern("is_cuda"),  intern("numel"), intern("shape"),      intern("stride")};
+  names = {intern("data_ptr"), intern("dtype"),   intern("get_device"), intern("is_contiguous"),
+           intern("is_cuda"),  intern("nbytes"),  intern("numel"),      intern("shape"),
+           intern("size"),     intern("storage"), intern("stride")};
   return !PyErr_Occurred();
 }
 
@@ -110,8 +122,8 @@ void* address_of(PyObject* tensor) {
 
 PyObject* describe_torch(PyObject*, PyObject* arguments) {
   PyObject* exchange = nullptr;
-  if (!PyArg_ParseTuple(arguments, "OO(OOOOO)OO", &tensor_type, &parameter_type, dtypes, dtypes + 1, dtypes + 2,
-                        dtypes + 3, dtypes + 4, &is_neg, &exchange))
+  if (!PyArg_ParseTuple(arguments, "OO(OOOOO)OOO", &tensor_type, &parameter_type, dtypes, dtypes + 1, dtypes + 2,
+                        dtypes + 3, dtypes + 4, &is_neg, &untyped_storage, &exchange))
     return nullptr;
   Py_IncRef(arguments);  // Keeps them all alive.
   const char* const name = "dlpack_exchange_api";

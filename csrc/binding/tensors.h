@@ -1,6 +1,6 @@
 // What the binding knows of torch's tensors, with none of torch's headers.
 //
-// A plain tensor is a Tensor or Parameter itself, not a subclass, whose values lie in memory as its strides say.
+// A plain tensor is a Tensor or Parameter itself, not a subclass, whose values lie in its storage as its strides say.
 #pragma once
 
 #include <Python.h>
@@ -42,6 +42,15 @@ struct Description {
     return product;
   }
 
+  int64_t element_bytes() const { return dtype == 4 ? 1 : dtype < 2 ? 2 : dtype == 2 ? 4 : 8; }
+
+  // One past the last byte of a tensor that is not empty.
+  int64_t end() const {
+    int64_t last = 0;
+    for (int axis = 0; axis < rank; ++axis) last += (sizes[axis] - 1) * strides[axis];
+    return address + (last + 1) * element_bytes();
+  }
+
   bool is_contiguous() const {
     int64_t expected = 1;
     for (int64_t axis = rank - 1; axis >= 0; expected *= sizes[axis--]) {
@@ -80,12 +89,14 @@ bool has_address(PyObject* object);
 // Null for None. Sets a Python error for a tensor whose memory has been freed.
 void* address_of(PyObject* tensor);
 
-// f(Tensor, Parameter, the dtypes in the order of DType, Tensor.is_neg or None, DLPack's table or None)
+// f(Tensor, Parameter, the dtypes in the order of DType, Tensor.is_neg or None, Tensor.untyped_storage or None,
+//   DLPack's table or None)
 // Until this is called, no tensor is plain.
 PyObject* describe_torch(PyObject*, PyObject* arguments);
 
-// f(lists of tensors) -> (the words of their TensorLists, the blocks that they need); or None, unless the engine can
-// take them just as they are.
+// f(lists of tensors) -> (the words of their TensorLists, the blocks that they need, whether memory is shared);
+// or None, unless the engine can take them just as they are. Memory counts as shared if two entries have a tensor at
+// the same address, or if two tensors of one entry overlap without being the same.
 PyObject* tabulate(PyObject*, PyObject* lists);
 
 }  // namespace fusedops

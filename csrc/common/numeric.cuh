@@ -172,4 +172,6 @@ Status with_dtype(DType dtype, Body body) {
   return "unknown dtype";
 }
 
+__device__ __forceinline__ bool is_finite(float value) { return fabsf(value) < INFINITY; }
+
 }  // namespace fusedops

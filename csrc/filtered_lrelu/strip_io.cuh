@@ -24,37 +24,35 @@ __device__ __forceinline__ uint32_t make_twins(float value) {
   return __shfl_sync(kAllLanes, make_pair<T>(value, value), 0);
 }
 
-// Whether every even column starts an aligned word that lies within its row, and 32 bits count 16 rows' bytes.
+// Whether every even column starts an aligned word that lies within its row.
 template <class T>
 bool has_paired_rows(const Planes<T>& image) {
   const int64_t all = image.width | image.stride.h | image.stride.c | image.stride.n;
-  return image.stride.w == 1 && image.stride.h < 1 << 26 && all % 2 == 0 &&
-         reinterpret_cast<uintptr_t>(image.data) % 4 == 0;
+  return image.stride.w == 1 && all % 2 == 0 && reinterpret_cast<uintptr_t>(image.data) % 4 == 0;
 }
 
 #if FUSEDOPS_TENSOR_CORES
 
 // One multiply-add, where a 64-bit stride would take two instructions of the busier kind.
-template <class T>
-__device__ __forceinline__ uint32_t* pair_below(const Planes<T>& image, const T* pixel, unsigned rows) {
-  return reinterpret_cast<uint32_t*>(reinterpret_cast<uintptr_t>(pixel) + uint64_t{rows} * image.row_bytes);
+template <class Word, class T>
+__device__ __forceinline__ Word* word_below(const Planes<T>& image, const T* pixel, unsigned rows) {
+  return reinterpret_cast<Word*>(reinterpret_cast<uintptr_t>(pixel) + uint64_t{rows} * image.row_bytes);
 }
 
-// Reads eight rows at a time, one batch ahead of their use.
-template <class T, class C>
+// Reads eight rows at a time, one batch ahead of their use. A lane's two pixels are one load if kPaired, or else two.
+template <class T, class C, bool kPaired>
 struct RowReader {
   using S = Strip<C>;
   static constexpr int kLoads = ceil_div(S::kInWords, kWarp);
   const Planes<T>& image;
   const T* next;
   int row, column;
-  bool paired;
   // Staging computes pixel * scale + bias, and `blank` is the pixel for which that is zero. A `limit` of NaN is none.
-  uint32_t scale, bias, blank, limit, ahead[8][kLoads];
+  uint32_t scale, bias, blank, limit, ahead[8][kLoads][kPaired ? 1 : 2];
 
-  __device__ __forceinline__ RowReader(const Planes<T>& from, const T* plane, int top, int left, bool is_paired,
-                                       float input_scale, float offset, bool make_finite)
-      : image(from), row(top), column(left + threadIdx.x % kWarp * 2), paired(is_paired) {
+  __device__ __forceinline__ RowReader(const Planes<T>& from, const T* plane, int top, int left, float input_scale,
+                                       float offset, bool make_finite)
+      : image(from), row(top), column(left + threadIdx.x % kWarp * 2) {
     next = plane + (row * image.stride.h + column * image.stride.w);
     const T rounded = narrow<T>(offset * input_scale);
     scale = make_twins<T>(input_scale);
@@ -73,10 +71,16 @@ struct RowReader {
   __device__ __forceinline__ void fetch() {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      const unsigned height = paired ? height_at(2 * kWarp * load) : 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        ahead[i][load] = load_if(unsigned(row + i) < height, pair_below(image, next, i) + kWarp * load, blank);
+      for (int half = 0; half < (kPaired ? 1 : 2); ++half) {
+        const int offset = 2 * kWarp * load + half;
+        const unsigned height = height_at(offset);
+        const T* const from = next + offset * (kPaired ? 1 : image.stride.w);
+        using Word = std::conditional_t<kPaired, uint32_t, uint16_t>;
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          ahead[i][load][half] = load_if(unsigned(row + i) < height, word_below<const Word>(image, from, i), blank);
+      }
     }
   }
 
@@ -92,19 +96,10 @@ struct RowReader {
   // Puts eight rows into shared memory, and starts on the next eight.
   __device__ __forceinline__ void stage(uint32_t* rows) {
     __syncwarp();
-    if (paired) {
 #pragma unroll
-      for (int i = 0; i < 8 * kLoads; ++i) put(rows, i / kLoads, i % kLoads, ahead[i / kLoads][i % kLoads]);
-    } else {
-      // Mostly a loop: unrolled, its addresses would take registers from the usual case.
-#pragma unroll 2
-      for (int item = 0; item < 8 * kLoads; ++item) {
-        const int i = item % 8, offset = item / 8 * 2 * kWarp;
-        const T* const from = next + (i * image.stride.h + offset * image.stride.w);
-        const uint32_t low = unsigned(row + i) < height_at(offset) ? from[0].bits : blank & 0xffff;
-        const uint32_t high = unsigned(row + i) < height_at(offset + 1) ? from[image.stride.w].bits : blank & 0xffff;
-        put(rows, i, item / 8, low | high << 16);
-      }
+    for (int i = 0; i < 8 * kLoads; ++i) {
+      const auto& loaded = ahead[i / kLoads][i % kLoads];
+      put(rows, i / kLoads, i % kLoads, kPaired ? loaded[0] : pick_bytes(loaded[0], loaded[!kPaired], 0x5410));
     }
     row += 8;
     next += 8 * image.stride.h;
@@ -113,25 +108,31 @@ struct RowReader {
   }
 };
 
-// Writes the rows in [first, end) of a round's outputs, whose row 0 is `top`.
-template <class T, class C>
+// Writes the rows in [first, end) of a round's outputs, whose row 0 is `top`. In float16, `spoilt` becomes NaN if any
+// output is not finite. A lane takes a pair of pixels if kPaired, or else two pixels a warp apart.
+template <class T, class C, bool kPaired>
 __device__ __forceinline__ void write_rows(const Planes<T>& image, T* plane, int top, int left, int first, int end,
-                                           bool paired, const uint32_t* rows) {
+                                           const uint32_t* rows, uint32_t& spoilt) {
   using S = Strip<C>;
-  const int lane = threadIdx.x % kWarp, column = left + 2 * lane;
-  if (lane >= S::kWidth / 2 || unsigned(column) >= unsigned(image.width)) return;
-  T* to = plane + (top * image.stride.h + column * image.stride.w);
-  if (paired && top >= first && top + S::kRows <= end) {
+  using Word = std::conditional_t<kPaired, uint32_t, uint16_t>;
+  constexpr int kPixels = sizeof(Word) / 2, kWords = S::kWidth / kPixels;
 #pragma unroll
-    for (int i = 0; i < S::kRows; ++i) *pair_below(image, to, i) = rows[i * S::kOutPitch + lane];
-    return;
-  }
+  for (int part = 0; part < kWords; part += kWarp) {
+    const int word = part + threadIdx.x % kWarp, column = left + word * kPixels;
+    if (word >= kWords || unsigned(column) >= unsigned(image.width)) continue;
+    const T* const to = plane + (top * image.stride.h + column * image.stride.w);
+    const auto write = [&](int i) {
+      const Word value = reinterpret_cast<const Word*>(rows + i * S::kOutPitch)[word];
+      if constexpr (!kIsBrain<T>) spoilt = pair_fma<false>(value, 0, spoilt);
+      *word_below<Word>(image, to, i) = value;
+    };
+    if (top >= first && top + S::kRows <= end) {
+#pragma unroll
+      for (int i = 0; i < S::kRows; ++i) write(i);
+    } else {
 #pragma unroll 1
-  for (int i = greater(first - top, 0); i < lesser(end - top, int{S::kRows}); ++i) {
-    const uint32_t pair = rows[i * S::kOutPitch + lane];
-    T* const pixel = to + i * image.stride.h;
-    pixel[0].bits = static_cast<uint16_t>(pair);
-    if (column + 1 < image.width) pixel[image.stride.w].bits = static_cast<uint16_t>(pair >> 16);
+      for (int i = greater(first - top, 0); i < lesser(end - top, int{S::kRows}); ++i) write(i);
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 // A full filter is a sum of one product along x per row of taps. Its data is the left operand, and comes through shared
 // memory, from where ldmatrix can take it at any row.
 #include "filtered_lrelu/grid.cuh"
+#include "filtered_lrelu/overflow.cuh"
 #include "filtered_lrelu/routes.h"
 #include "filtered_lrelu/strip_io.cuh"
 
@@ -17,9 +18,10 @@ struct Job {
   Planes<T> y, x;
   Taps<float> up, down;
   const void* bias;
-  bool bias_is_float32, paired_y, paired_x, make_finite;
-  float input_scale, slope, clamp;
-  Signs signs;
+  bool bias_is_float32, make_finite;
+  float input_scale;
+  LeakyClip<float> activation;
+  int pad_x, pad_y;
   StripOrigin origin_x, origin_y;
   int rounds;      // Of one strip.
   PieceGrid grid;  // Of strips.
@@ -56,7 +58,8 @@ struct Passes {
   __device__ __forceinline__ Pack band(int index) const { return bands[index * kWarp]; }
 
   // Takes the next eight input rows. `slot` alternates.
-  __device__ __forceinline__ void take_input(RowReader<T, C>& reader, int slot) {
+  template <class Reader>
+  __device__ __forceinline__ void take_input(Reader& reader, int slot) {
     reader.stage(shared + (C::kFullUp ? slot * 8 * S::kInPitch : 0));
     if constexpr (!C::kFullUp) {
       const uint32_t* const row = shared + lane / 4 * S::kInPitch + lane % 4;
@@ -181,10 +184,59 @@ struct Passes {
   }
 };
 
+// One warp's share of the work.
+template <class C>
+struct Place {
+  using S = Strip<C>;
+  TileGrid::Position at;
+  int64_t plane;
+  int v_top, v_left, top, left, end;  // Its corner in V, and its outputs.
+  int blocks_down, blocks_across;     // The blocks of signs that it writes. The next strips write those beyond.
+
+  template <class T>
+  __device__ __forceinline__ Place(const Job<T>& job, int strip) : at(job.grid.locate(strip)) {
+    const int height = job.rounds * S::kRows - S::kLag;
+    plane = int64_t{at.n} * job.grid.deep.divisor + at.c;
+    v_top = at.y * height * C::kDown, v_left = at.x * S::kWidth * C::kDown;
+    top = job.origin_y.output + at.y * height, left = job.origin_x.output + at.x * S::kWidth;
+    end = lesser(top + height, job.y.height);
+    blocks_down = at.y + 1 < job.grid.down.divisor ? height * C::kDown / kBlock : 2 * job.rounds;
+    blocks_across = at.x + 1 < job.grid.across.divisor ? S::kWidth * C::kDown / kBlock : S::kBlocks;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ float bias_of(const Job<T>& job, int channel) {
+  return job.bias ? load_parameter<T>(job.bias, job.bias_is_float32, channel) : 0.f;
+}
+
+template <class T, class C, SignMode kMode>
+__device__ __forceinline__ void mend_overflow(const Job<T>& job, const Place<C>& place) {
+  const Signs& signs = job.activation.signs;
+  const TileGrid::Position& at = place.at;
+  const ExactPlane<T, C> exact = {job.x,
+                                  job.x.plane(at.n, at.c),
+                                  job.up,
+                                  job.down,
+                                  job.activation,
+                                  plane_cells(signs, place.plane),
+                                  job.up.gain * job.input_scale,
+                                  bias_of(job, at.c),
+                                  job.pad_x,
+                                  job.pad_y};
+  const Rectangle outputs = {greater(place.top, 0), place.end, greater(place.left, 0),
+                             lesser(place.left + Strip<C>::kWidth, job.y.width)};
+  const bool mended = exact.mend_outputs(job.y, job.y.plane(at.n, at.c), outputs);
+  if (kMode != SignMode::kWrite || !__any_sync(kAllLanes, mended)) return;
+  const int top = place.v_top / kBlock, left = place.v_left / kBlock;
+  exact.mend_signs(
+      {top, lesser(top + place.blocks_down, signs.blocks_y), left, lesser(left + place.blocks_across, signs.blocks_x)});
+}
+
 #endif  // FUSEDOPS_TENSOR_CORES
 
 // More blocks would spill registers, and a spilled prefetch waits for its data.
-template <class T, class C, SignMode kMode>
+template <class T, class C, SignMode kMode, bool kPaired>
 __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3) strip_kernel(const Job<T> job) {
 #if FUSEDOPS_TENSOR_CORES
   using S = Strip<C>;
@@ -196,26 +248,23 @@ __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int strip = blockIdx.x * S::kWarps + warp;
   if (strip >= job.grid.blocks) return;
-  const TileGrid::Position at = job.grid.locate(strip);
-  const int height = job.rounds * S::kRows - S::kLag;
-  const int v_top = at.y * height * C::kDown, v_left = at.x * S::kWidth * C::kDown;
-  const int top = job.origin_y.output + at.y * height, left = job.origin_x.output + at.x * S::kWidth;
-  const int end = lesser(top + height, job.y.height);
+  const Place<C> place(job, strip);
+  const TileGrid::Position& at = place.at;
 
-  const float bias = job.bias ? load_parameter<T>(job.bias, job.bias_is_float32, at.c) : 0.f;
-  RowReader<T, C> reader(job.x, job.x.plane(at.n, at.c), job.origin_y.input + v_top / C::kUp,
-                         job.origin_x.input + v_left / C::kUp, job.paired_x, job.input_scale, bias, job.make_finite);
+  RowReader<T, C, kPaired> reader(job.x, job.x.plane(at.n, at.c), job.origin_y.input + place.v_top / C::kUp,
+                                  job.origin_x.input + place.v_left / C::kUp, job.input_scale, bias_of(job, at.c),
+                                  job.make_finite);
   reader.fetch();
-  BlockActivation<T, S::kBlocks, kMode> activation(
-      job.signs, int64_t{at.n} * job.grid.deep.divisor + at.c, job.origin_y.block + v_top / kBlock,
-      job.origin_x.block + v_left / kBlock,
-      at.y + 1 < job.grid.down.divisor ? height * C::kDown / kBlock : 2 * job.rounds,
-      at.x + 1 < job.grid.across.divisor ? S::kWidth * C::kDown / kBlock : S::kBlocks, job.slope, job.clamp);
+  BlockActivation<T, S::kBlocks, kMode> activation(job.activation.signs, place.plane,
+                                                   job.origin_y.block + place.v_top / kBlock,
+                                                   job.origin_x.block + place.v_left / kBlock, place.blocks_down,
+                                                   place.blocks_across, job.activation.slope, job.activation.clamp);
+  uint32_t spoilt = 0;
   Passes<T, C> passes = {bands + lane, scratch + warp * S::kWarpWords, lane};
   passes.take_input(reader, 0);
 
 #pragma unroll 1
-  for (int row = top - S::kLag; row < end; row += S::kRows) {
+  for (int row = place.top - S::kLag; row < place.end; row += S::kRows) {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       if (step % S::kShare == 0) passes.take_input(reader, 1 - step);
@@ -225,9 +274,23 @@ __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3
       passes.take_blocks(step, v);
     }
     const uint32_t* const outputs = passes.downsample(job.origin_y.down_shift);
-    write_rows<T, C>(job.y, job.y.plane(at.n, at.c), row, left, greater(top, 0), end, job.paired_y, outputs);
+    write_rows<T, C, kPaired>(job.y, job.y.plane(at.n, at.c), row, place.left, greater(place.top, 0), place.end,
+                              outputs, spoilt);
+  }
+  if constexpr (!kIsBrain<T>) {
+    __syncwarp();
+    // The shuffle makes the compiler work out the place again, instead of keeping it in registers through the loop.
+    const int again = __shfl_sync(kAllLanes, strip, 0);
+    if (__any_sync(kAllLanes, spoilt & 0x7fff7fffu)) mend_overflow<T, C, kMode>(job, Place<C>(job, again));
   }
 #endif
+}
+
+template <class T, class C, bool kPaired>
+auto kernel_for(SignMode mode) {
+  return mode == SignMode::kNone    ? strip_kernel<T, C, SignMode::kNone, kPaired>
+         : mode == SignMode::kWrite ? strip_kernel<T, C, SignMode::kWrite, kPaired>
+                                    : strip_kernel<T, C, SignMode::kRead, kPaired>;
 }
 
 template <class T, class C>
@@ -237,8 +300,6 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   Job<T> job;
   job.y = Planes<T>(params.y);
   job.x = Planes<T>(params.x);
-  job.paired_y = has_paired_rows(job.y);
-  job.paired_x = has_paired_rows(job.x);
   // Halving keeps x + bias finite where the clamp promises a finite result. Gradients are not halved: they are small.
   job.input_scale = clamped && params.bias ? 0.5f : 1.f;
   job.make_finite = clamped && !params.keep_nan;
@@ -246,9 +307,8 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   job.down = Taps<float>(params.down_filter, params.flip, 1);
   job.bias = params.bias;
   job.bias_is_float32 = params.bias_is_float32;
-  job.slope = static_cast<float>(params.slope);
-  job.clamp = static_cast<float>(params.clamp);
-  job.signs = params.signs;
+  job.activation = LeakyClip<float>(params);
+  job.pad_x = params.pad_x, job.pad_y = params.pad_y;
   job.origin_x = StripOrigin(C::kUp, C::kDown, params.pad_x, params.signs.offset_x, true);
   job.origin_y = StripOrigin(C::kUp, C::kDown, params.pad_y, params.signs.offset_y, false);
 
@@ -262,9 +322,8 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   job.rounds = ceil_div(even_part(rows, most_rounds * S::kRows - S::kLag) + S::kLag, S::kRows);
   job.grid = PieceGrid(across, strips_down(job.rounds), params.y);
   if (job.grid.blocks > INT32_MAX - S::kWarps) return kTooLarge;
-  const auto kernel = params.signs.mode == SignMode::kNone    ? strip_kernel<T, C, SignMode::kNone>
-                      : params.signs.mode == SignMode::kWrite ? strip_kernel<T, C, SignMode::kWrite>
-                                                              : strip_kernel<T, C, SignMode::kRead>;
+  const auto kernel = has_paired_rows(job.x) && has_paired_rows(job.y) ? kernel_for<T, C, true>(params.signs.mode)
+                                                                       : kernel_for<T, C, false>(params.signs.mode);
   return launch(kernel, ceil_div(job.grid.blocks, S::kWarps), S::kWarps * kWarp, S::kSharedBytes, stream, job);
 }
 

@@ -41,7 +41,7 @@ struct Combine {
 };
 
 // Converting a value waits for its load, so the bits are fetched first and widened later.
-__device__ __forceinline__ Pack load_quad(const void* data, DType dtype, int64_t quad) {
+__device__ __forceinline__ Pack load_quad(const void* data, DType dtype, int quad) {
   if (dtype == DType::kFloat32) return static_cast<const Pack*>(data)[quad];
   const Words<2> bits = static_cast<const Words<2>*>(data)[quad];
   return {{bits.word[0], bits.word[1]}};
@@ -53,7 +53,7 @@ __device__ __forceinline__ void widen_quad(const Pack& bits, DType dtype, float*
   if (dtype == DType::kBFloat16) unpack<BFloat16>(Words<2>{{bits.word[0], bits.word[1]}}, out);
 }
 
-__device__ __forceinline__ void store_quad(void* data, DType dtype, int64_t quad, const float* in) {
+__device__ __forceinline__ void store_quad(void* data, DType dtype, int quad, const float* in) {
   if (dtype == DType::kFloat32) {
     static_cast<Pack*>(data)[quad] = pack<float>(in);
   } else {
@@ -66,20 +66,26 @@ __device__ __forceinline__ void apply_chunk(Op<Rule>& op, const Entry& entry, vo
                                             int count) {
   constexpr int kLists = Op<Rule>::kLists, kInFlight = kLists <= 2 ? 4 : 2;
   const unsigned present = (1u << entry.lists) - 1, reads = op.reads & present, writes = op.writes & present;
+  // Views of a flat buffer start anywhere, but usually at the same place in every list. Quads begin after a head of up
+  // to three elements.
+  const auto index_of = [&](int l) {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(data[l]) >> (entry.dtype[l] == DType::kFloat32 ? 2 : 1) & 3);
+  };
   bool aligned = true;
 #pragma unroll
-  for (int l = 0; l < kLists; ++l) {
-    aligned &= (reinterpret_cast<uintptr_t>(data[l]) & (entry.dtype[l] == DType::kFloat32 ? 15 : 7)) == 0;
-  }
-  const int quads = aligned ? count / kQuad : 0;
+  for (int l = 1; l < kLists; ++l) aligned &= l >= entry.lists || index_of(l) == index_of(0);
+  const int head = aligned ? lesser(-index_of(0) & 3, count) : 0, quads = aligned ? (count - head) / kQuad : 0;
+  void* body[kLists];
+#pragma unroll
+  for (int l = 0; l < kLists; ++l)
+    body[l] = static_cast<char*>(data[l]) + (begin + head) * (entry.dtype[l] == DType::kFloat32 ? 4 : 2);
 #pragma unroll 1
   for (int first = threadIdx.x; first < quads; first += kInFlight * kThreads) {
     Pack bits[kInFlight][kLists] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight * kLists; ++i) {
       const int l = i % kLists, quad = first + i / kLists * kThreads;
-      if (reads >> l & 1 && quad < quads)
-        bits[i / kLists][l] = load_quad(data[l], entry.dtype[l], begin / kQuad + quad);
+      if (reads >> l & 1 && quad < quads) bits[i / kLists][l] = load_quad(body[l], entry.dtype[l], quad);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -98,20 +104,41 @@ __device__ __forceinline__ void apply_chunk(Op<Rule>& op, const Entry& entry, vo
       }
 #pragma unroll
       for (int l = 0; l < kLists; ++l) {
-        if (writes >> l & 1) store_quad(data[l], entry.dtype[l], begin / kQuad + first + i * kThreads, values[l]);
+        if (writes >> l & 1) store_quad(body[l], entry.dtype[l], first + i * kThreads, values[l]);
       }
     }
   }
+  // The elements outside the quads, counted from the body: the head's are negative. Several are loaded at once, since
+  // lists that are aligned differently have no quads.
+  constexpr int kLoose = kLists <= 2 ? 8 : 4;
+  const int loose = count - quads * kQuad;
+  const auto place = [&](int i) { return i < head ? i - head : i - head + quads * kQuad; };
 #pragma unroll 1
-  for (int i = quads * kQuad + threadIdx.x; i < count; i += kThreads) {
-    float element[kLists];
+  for (int first = threadIdx.x; first < loose; first += kLoose * kThreads) {
+    Pack bits[kLoose][kLists] = {};
 #pragma unroll
-    for (int l = 0; l < kLists; ++l)
-      element[l] = reads >> l & 1 ? load_any<float>(data[l], entry.dtype[l], begin + i) : 0.f;
-    op(element);
+    for (int i = 0; i < kLoose * kLists; ++i) {
+      const int l = i % kLists, at = first + i / kLists * kThreads;
+      if (!(reads >> l & 1) || at >= loose) continue;
+      bits[i / kLists][l].word[0] = entry.dtype[l] == DType::kFloat32
+                                        ? static_cast<const uint32_t*>(body[l])[place(at)]
+                                        : static_cast<const uint16_t*>(body[l])[place(at)];
+    }
 #pragma unroll
-    for (int l = 0; l < kLists; ++l) {
-      if (writes >> l & 1) store_any(data[l], entry.dtype[l], begin + i, element[l]);
+    for (int i = 0; i < kLoose; ++i) {
+      if (first + i * kThreads >= loose) break;
+      float element[kLists];
+#pragma unroll
+      for (int l = 0; l < kLists; ++l) {
+        float values[kQuad];
+        widen_quad(bits[i][l], entry.dtype[l], values);
+        element[l] = values[0];
+      }
+      op(element);
+#pragma unroll
+      for (int l = 0; l < kLists; ++l) {
+        if (writes >> l & 1) store_any(body[l], entry.dtype[l], place(first + i * kThreads), element[l]);
+      }
     }
   }
 }
@@ -224,6 +251,7 @@ template Status multi_tensor(const MultiTensorParams<AxpbyRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<NormRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<SgdRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<AdamRule>&, Stream);
+template Status multi_tensor(const MultiTensorParams<AmsGradRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<AdagradRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<NovoGradRule>&, Stream);
 template Status multi_tensor(const MultiTensorParams<LambRule>&, Stream);

@@ -43,12 +43,15 @@ struct AdamRule {  // g, p, m, v, [p in float32]
   Scalar lr, scale;
   bool write_gradient;
   Moments moments;
+  bool maximize, follow_parameter;
 };
+
+struct AmsGradRule : AdamRule {};  // g, p, m, v, the largest v so far, [p in float32]
 
 struct AdagradRule {  // g, p, h
   Scalar lr;
   float eps, decay;
-  bool decoupled;
+  bool decoupled, maximize;
 };
 
 struct NovoGradRule {  // g, p, m

@@ -9,12 +9,11 @@ namespace fusedops {
 __device__ __forceinline__ float value_of(const Scalar& scalar) {
   return scalar.device ? *scalar.device : scalar.value;
 }
-__device__ __forceinline__ bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
 // The tensor that a block works on.
 struct Entry {
   int index, lists;
-  DType dtype[5];
+  DType dtype[6];
 };
 
 template <int kListCount, int kNormCount = 0>
@@ -105,22 +104,42 @@ struct Averages {
   }
 };
 
-template <>
-struct Op<AdamRule> : OpBase<5> {
+// The master weights are the list kMaster, if they are given. AMSGrad has one more list before them.
+template <int kMaster>
+struct AdamOp : OpBase<kMaster + 1> {
   Averages averages;
-  float lr, scale;
-  bool has_master;
-  __device__ Op(const AdamRule& rule, const Entry& entry)
-      : OpBase{entry.lists == 5 ? 0b11101u : 0b01111u, 0b11110u | rule.write_gradient},
-        averages(rule.moments),
+  float lr, scale, sign;
+  bool has_master, follows;
+  DType dtype;
+  __device__ AdamOp(const AdamRule& rule, const Entry& entry)
+      : averages(rule.moments),
         lr(value_of(rule.lr)),
         scale(value_of(rule.scale)),
-        has_master(entry.lists == 5) {}
-  __device__ __forceinline__ void operator()(float* v) {
-    const float p = has_master ? v[4] : v[1];
-    averages.advance(v[0] *= scale, p, v[2], v[3]);
-    v[1] = v[4] = p - lr * averages.update(p, v[2], v[3]);
+        sign(rule.maximize ? -1.f : 1.f),
+        has_master(entry.lists > kMaster),
+        follows(rule.follow_parameter),
+        dtype(entry.dtype[1]) {
+    this->reads = has_master && !follows ? ~0b10u : ~0u;
+    this->writes = ~1u | rule.write_gradient;
   }
+  __device__ __forceinline__ void operator()(float* v) {
+    const bool overwritten = follows && round_to(dtype, v[kMaster]) != v[1];
+    const float p = has_master && !overwritten ? v[kMaster] : v[1];
+    v[0] *= scale;
+    averages.advance(sign * v[0], p, v[2], v[3]);
+    if constexpr (kMaster == 5) v[4] = v[4] >= v[3] || v[4] != v[4] ? v[4] : v[3];  // Like torch, it keeps a NaN.
+    v[1] = v[kMaster] = p - lr * averages.update(p, v[2], v[kMaster - 1]);
+  }
+};
+
+template <>
+struct Op<AdamRule> : AdamOp<4> {
+  using AdamOp::AdamOp;
+};
+
+template <>
+struct Op<AmsGradRule> : AdamOp<5> {
+  using AdamOp::AdamOp;
 };
 
 template <>
@@ -129,7 +148,7 @@ struct Op<AdagradRule> : OpBase<3> {
   float lr;
   __device__ Op(const AdagradRule& r, const Entry&) : OpBase{0b111, 0b110}, rule(r), lr(value_of(r.lr)) {}
   __device__ __forceinline__ void operator()(float* v) {
-    const float decayed = rule.decay * v[1], g = rule.decoupled ? v[0] : v[0] + decayed;
+    const float decayed = rule.decay * v[1], g = (rule.maximize ? -v[0] : v[0]) + (rule.decoupled ? 0.f : decayed);
     v[2] += g * g;
     v[1] -= lr * (__fdividef(g, sqrtf(v[2]) + rule.eps) + (rule.decoupled ? decayed : 0.f));
   }

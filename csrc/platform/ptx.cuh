@@ -58,9 +58,8 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-// Zero unless `valid`. Written in C++, this becomes a branch around the address, and loads no longer overlap.
-__device__ __forceinline__ uint32_t load_if(bool valid, const uint16_t* global) {
-  uint32_t value = 0;
+// `value` unless `valid`. Written in C++, this becomes a branch around the address, and loads no longer overlap.
+__device__ __forceinline__ uint32_t load_if(bool valid, const uint16_t* global, uint32_t value = 0) {
   asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1];}"
       : "+r"(value)
       : "l"(global), "r"(int{valid}));

@@ -8,7 +8,7 @@ from typing import Any, Sequence, Union
 import torch
 
 from fusedops import _native
-from fusedops._compat import is_dynamo_tracing, is_negated
+from fusedops._compat import has_storage, intercepts_ops, is_dynamo_tracing, is_negated, is_transforming, storage_bytes
 
 IntOrInts = Union[int, Sequence[int]]
 
@@ -42,6 +42,44 @@ def check_memory(x: torch.Tensor, name: str) -> None:
         raise ArgumentTypeError(f"{name} must be a dense tensor, got {found}. Convert it, as with .to_dense().")
     if is_negated(x):
         raise ArgumentError(f"{name} must hold its values, got a negated view. Convert it with .resolve_neg().")
+    check_storage(x, name)
+
+
+def extent(x: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return (last + 1) * x.element_size() if x.numel() else 0
+
+
+def is_in_own_storage(x: torch.Tensor) -> bool:
+    """False for fake, distributed, meta and transformed tensors, whose addresses mean nothing."""
+    return not (is_transforming() or intercepts_ops(x) or x.device.type not in ("cpu", "cuda")) and has_storage(x)
+
+
+def check_storage(x: torch.Tensor, name: str) -> None:
+    """Sharding libraries resize a storage under its tensors. Neither our kernels nor torch's would notice."""
+    if not is_in_own_storage(x) or not x.numel():
+        return
+    needed, found = int(x.storage_offset()) * x.element_size() + extent(x), storage_bytes(x)
+    if found < needed:
+        raise ArgumentError(
+            f"{name} needs {needed} bytes of storage and has {found}: its memory has been freed or cut short. "
+            "If it is sharded, gather it first."
+        )
+
+
+def check_writable(x: torch.Tensor, name: str) -> None:
+    """Refuse a tensor in which two elements may share memory, as in one that was expanded."""
+    if x.is_contiguous() or is_dynamo_tracing():
+        return
+    reach = 0
+    for stride, size in sorted((stride, size) for stride, size in zip(x.stride(), x.shape) if size > 1):
+        if stride <= reach:
+            raise ArgumentError(
+                f"{name} is written to, and its elements share memory (shape {list(x.shape)}, strides "
+                f"{list(x.stride())}). Give it memory of its own with .clone()."
+            )
+        reach += (size - 1) * stride
 
 
 def check_image(x: torch.Tensor) -> None:

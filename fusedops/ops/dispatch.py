@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fusedops import _compat, _native
 from fusedops._compat import has_dispatch_mode, is_dynamo_tracing, is_watched
-from fusedops.ops.arguments import ArgumentError
+from fusedops.ops.arguments import ArgumentError, check_storage
 from fusedops.ops.replay import Function, remembered, replayed
 
 Results = Tuple[Tensor, Optional[Tensor]]  # Of a kernel that may have a second result.
@@ -94,6 +94,9 @@ def kernel(
             or not fits(*arguments)
         ):
             raise ArgumentError(f"{name} got tensors that do not fit together. Call the op's function in fusedops.")
+        for tensor in arguments:  # Autograd's saved tensors and gradients have met no other check.
+            if isinstance(tensor, Tensor):
+                check_storage(tensor, f"each tensor of {name}")
         if _native.serves(x):
             return launch(*arguments)
         with torch.no_grad(), _compat.without_autocast(x):

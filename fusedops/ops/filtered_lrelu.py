@@ -19,6 +19,7 @@ from fusedops.ops.arguments import (
     as_clamp,
     as_filter,
     check_image,
+    check_writable,
     filter_size,
     is_parameter,
     parse_factor,
@@ -132,6 +133,7 @@ def _activation_twin(scaled: Tensor, signs: Tensor | None, write: bool, s: Setti
 
 def activate_in_place(t: Tensor, signs: Tensor | None, write: bool, s: Settings) -> Tensor | None:
     """Apply gain, slope and clamp to an upsampled image, or the slopes in `signs`. Returns the states if `write`."""
+    check_writable(t, "x")
     if t.numel() == 0 or not _native.serves(t):
         result, written = _activation_twin(widen(t) * s.gain, signs, write, s)
         t.copy_(result)

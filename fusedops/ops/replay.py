@@ -63,8 +63,9 @@ def _make_plan(
     fresh += [value for value in fields if hasattr(value, "is_workspace")]
     tensors = [value for value in (*arguments, *fresh) if isinstance(value, Tensor)]
     numbers = {tensor.data_ptr(): number for number, tensor in enumerate(tensors) if tensor.numel()}
-    used = {value.data_ptr() for value in fields if isinstance(value, Tensor)}
-    if not {tensor.data_ptr() for tensor in fresh} <= used <= numbers.keys():
+    used = [value.data_ptr() for value in fields if isinstance(value, Tensor)]
+    # A result that stands twice in the launch is also read by it, so Python must have filled it first.
+    if any(used.count(tensor.data_ptr()) != 1 for tensor in fresh) or not set(used) <= numbers.keys():
         return None
     x, pattern = arguments[0], tuple(... if isinstance(value, Tensor) else value for value in results)
     recording = _native.record(launcher, x, [numbers[v.data_ptr()] if isinstance(v, Tensor) else v for v in fields])

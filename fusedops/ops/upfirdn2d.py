@@ -132,8 +132,12 @@ def _launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     if f is not None and f.dim() == 1 and f.numel() > 4 and x.numel() and _is_channels_last(x):
         # No kernel makes both passes in this layout, and two launches beat the outer product.
         output_size(x.shape, f, r)
-        x = _launch(x, f[None, :], r._replace(up_y=1, down_y=1, top=0, bottom=0, gain=1.0))
-        return _launch(x, f[:, None], r._replace(up_x=1, down_x=1, left=0, right=0))
+        first = second = f
+        if x.dtype is torch.float16:  # The first pass is stored in 16 bits, so it must not enlarge any value.
+            size = f.norm(1, dtype=torch.float32).clamp_(min=1)
+            first, second = f.float() / size, f.float() * size
+        x = _launch(x, first[None, :], r._replace(up_y=1, down_y=1, top=0, bottom=0, gain=1.0))
+        return _launch(x, second[:, None], r._replace(up_x=1, down_x=1, left=0, right=0))
     y = _allocate(x, f, r)
     if x.numel() == 0:
         return y.zero_()

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import copy
-from itertools import chain, repeat
 from typing import Any, Callable, Dict, Hashable, Iterable
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops._compat import bump_versions
-from fusedops.ops.arguments import widen
+from fusedops._compat import bump_versions, is_capturing
+from fusedops.ops.arguments import check_writable, widen
 from fusedops.ops.multi_tensor.rules import Moments
 
 Group = Dict[str, Any]
 
 
-def buckets(parameters: list[Tensor], kinds: Iterable[Hashable] = repeat(None)) -> list[list[Tensor]]:
+def buckets(parameters: list[Tensor], kinds: Iterable[Hashable] | None = None) -> list[list[Tensor]]:
     """Split by kind into lists that one call can take. float64 goes apart, so that the rest keep their kernel."""
-    keys = [(p.device, p.dtype is torch.float64, kind) for p, kind in zip(parameters, kinds)]
+    keys = [
+        (p.device, p.dtype is torch.float64, kind) for p, kind in zip(parameters, kinds or [None] * len(parameters))
+    ]
     if keys and keys.count(keys[0]) == len(keys):
         return [parameters]
     found: dict[Hashable, list[Tensor]] = {}
@@ -38,11 +39,8 @@ def moments_of(group: Group, step: Any, decoupled: bool) -> Moments:
     return Moments(step, beta1, beta2, beta3, group["eps"], group["weight_decay"], group["bias_correction"], decoupled)
 
 
-def _check_options(options: Group) -> None:
-    for name in ("amsgrad", "maximize"):
-        if options.get(name):
-            raise RuntimeError(f"the fused optimizers do not support {name}=True. Use torch.optim for it.")
-    for name in ("lr", "eps", "weight_decay", "momentum"):
+def _check_numbers(options: Group) -> None:
+    for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay"):
         if not isinstance(options.get(name), Tensor) and not options.get(name, 0) >= 0:
             raise ValueError(f"{name} must be at least 0, got {options[name]}.")
     if not all(0 <= beta < 1 for beta in options.get("betas", ())):
@@ -50,10 +48,15 @@ def _check_options(options: Group) -> None:
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """`settings` are the constructor's arguments that, as in apex, are attributes and not group keys."""
+    """`settings` are the constructor's arguments that, as in apex, are attributes. A group may override each."""
+
+    # Options of torch's optimizers that would change the result, and that this one does not have. `capturable`
+    # is not among them: torch.compile sets it on every group, and a capture is checked when it happens.
+    _unsupported: tuple[str, ...] = ("amsgrad", "maximize", "master_weights", "differentiable")
 
     def __init__(self, params: Iterable[Any], defaults: Group, amsgrad: bool = False, **settings: Any) -> None:
-        _check_options({**defaults, "amsgrad": amsgrad})
+        _check_numbers(defaults)
+        self._check_group({"amsgrad": amsgrad, **defaults})
         self._setting_names = tuple(settings)
         vars(self).update(settings)
         super().__init__(params, defaults)
@@ -67,6 +70,32 @@ class FusedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    def _check_group(self, group: Group) -> None:
+        """Asked wherever an option can enter, and before each step, since a group can be edited at any time."""
+        for name in self._unsupported:
+            if group.get(name):
+                raise RuntimeError(f"{type(self).__name__} does not support {name}=True. Use torch.optim for it.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def _setting(self, group: Group, name: str) -> Any:
+        return group.get(name, getattr(self, name))
+
+    def _uncapturable(self, group: Group) -> str | None:
+        """Why a CUDA graph of this group's step would be wrong when replayed, and what to do."""
+        return None
+
+    def _check_capture(self, work: list[tuple[Group, list[Tensor]]]) -> None:
+        for group, parameters in work:
+            reason = self._uncapturable(group)
+            if not reason and group.get("momentum", True) and not all(self.state.get(p) for p in parameters):
+                reason = "it would make its state anew on every replay. Take one step before the capture."
+            if reason:
+                raise RuntimeError(f"This step of {type(self).__name__} cannot be captured in a CUDA graph: {reason}")
+
     def _update(self, work: list[tuple[Group, list[Tensor]]]) -> None:
         """Step each group's parameters that have a gradient."""
         raise NotImplementedError
@@ -77,15 +106,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         work = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
+        work = [(group, parameters) for group, parameters in work if parameters]
         trained = [p for _, parameters in work for p in parameters]
+        for group, _ in work:
+            self._check_group(group)
         for p in trained:  # Before any group is stepped.
             if p.grad.is_sparse or p.dtype not in _native.DTYPES:
                 found = "a sparse gradient" if p.grad.is_sparse else f"a {p.dtype} parameter"
                 raise RuntimeError(
                     f"{type(self).__name__} needs dense real tensors, got {found}. Use torch.optim for it."
                 )
+            if not p.is_contiguous():
+                check_writable(p, "each parameter")
+        if is_capturing():
+            self._check_capture(work)
         with torch.no_grad():
-            self._update([(group, parameters) for group, parameters in work if parameters])
+            self._update(work)
         bump_versions(trained)
         return loss
 
@@ -98,34 +134,54 @@ class FusedOptimizer(torch.optim.Optimizer):
                     state[name] = torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
         return [[state[name] for state in states] for name in names]
 
-    def _adopt(self, group: Group) -> None:
-        """Finish loading a group, whichever optimizer saved it."""
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes ours, apex's and torch.optim's. The state is not rounded to the parameter's dtype."""
-        saved_groups = state_dict["param_groups"]
-        for group in saved_groups:
-            _check_options(group)
-        pairs = list(
-            zip(*(chain(*(group["params"] for group in groups)) for groups in (saved_groups, self.param_groups)))
-        )
-        for key, p in pairs:
-            for name, value in state_dict["state"].get(key, {}).items():
+    def _check_saved(self, saved: Group, group: Group, state: dict[Any, Any]) -> None:
+        """Refuse a saved group that cannot be loaded into `group`. Nothing has been changed yet."""
+        _check_numbers(saved)
+        self._check_group(saved)
+        for key, p in zip(saved["params"], group["params"]):
+            for name, value in state.get(key, {}).items():
                 if isinstance(value, Tensor) and name != "step" and value.shape != p.shape:
                     raise ValueError(
                         f"{name} of parameter {key} is {list(value.shape)} in the state dict, and the parameter is "
                         f"{list(p.shape)}. Give the optimizer the same parameters in the same order."
                     )
-        super().load_state_dict({**state_dict, "param_groups": copy.deepcopy(saved_groups)})
-        for key, p in pairs:
-            for name, value in state_dict["state"].get(key, {}).items():
-                if value is None:
-                    del self.state[p][name]
-                elif isinstance(value, Tensor) and name != "step":
-                    self.state[p][name] = widen(torch.empty_like(p)).copy_(value)
-                else:
-                    self.state[p][name] = value
-        for group in self.param_groups:
+
+    def _adopt(self, group: Group) -> None:
+        """Finish loading a group, whichever optimizer saved it."""
+
+    def _finish_loading(self, state_dict: dict[str, Any]) -> None:
+        """torch has rounded the state to each parameter's dtype, so it is copied again."""
+        for saved, group in zip(state_dict["param_groups"], self.param_groups):
+            for key, p in zip(saved["params"], group["params"]):
+                for name, value in state_dict["state"].get(key, {}).items():
+                    if value is None:
+                        del self.state[p][name]
+                    elif isinstance(value, Tensor):
+                        self.state[p][name] = (
+                            int(value) if name == "step" else widen(torch.empty_like(p)).copy_(value.detach())
+                        )
+                    else:
+                        self.state[p][name] = value
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
             self._adopt(group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes ours, apex's and torch.optim's. The state is not rounded to the parameter's dtype."""
+        final: dict[str, Any] = {}
+
+        def check(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            for saved, group in zip(given["param_groups"], self.param_groups):
+                self._check_saved(saved, group, given["state"])
+            final.update(given)
+            return {**given, "param_groups": copy.deepcopy(given["param_groups"])}
+
+        if not hasattr(self, "register_load_state_dict_pre_hook"):
+            super().load_state_dict(check(self, state_dict))
+            self._finish_loading(final)
+            return
+        # Ours run after the user's pre-hooks and before their post-hooks, so that both see what they expect.
+        before = self.register_load_state_dict_pre_hook(check)
+        after = self.register_load_state_dict_post_hook(lambda _: self._finish_loading(final), prepend=True)
+        with before, after:
+            super().load_state_dict(state_dict)

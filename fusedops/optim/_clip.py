@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops._compat import bump_versions
-from fusedops.ops.arguments import widen
+from fusedops.ops.arguments import check_memory, check_writable, widen
 from fusedops.ops.multi_tensor import apply, measure, rules
 from fusedops.optim._base import buckets
 
@@ -17,6 +17,8 @@ def total_norm(tensors: list[Tensor], norm_type: float = 2.0) -> Tensor:
     if norm_type == 2:
         parts = [measure(rules.Norm(), [bucket])[1] for bucket in buckets(tensors)]
     else:
+        for tensor in tensors:
+            check_memory(tensor, "each gradient")
         parts = [widen(tensor).norm(norm_type).reshape(1) for tensor in tensors if tensor.numel()]
     if len(parts) <= 1:
         return parts[0].reshape(()) if parts else torch.zeros(())
@@ -28,12 +30,21 @@ def total_norm(tensors: list[Tensor], norm_type: float = 2.0) -> Tensor:
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
-    """Scale the gradients in place so that their joint norm is at most `max_norm`, and return the norm before that."""
+    """Scale the gradients in place so that their joint norm is at most `max_norm`, and return the norm before that.
+
+    `foreach` chooses between torch's two ways to the same result. Here the lists are always fused.
+    """
     grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
     if any(grad.is_sparse for grad in grads):
         raise RuntimeError("clip_grad_norm_ needs dense gradients, got a sparse one. Use torch.nn.utils for it.")
+    for grad in grads:
+        check_writable(grad, "each gradient")
     total = total_norm(grads, float(norm_type))
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The total norm of order {norm_type} for gradients is non-finite, so it cannot be clipped.")

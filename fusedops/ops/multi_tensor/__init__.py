@@ -2,25 +2,37 @@
 
 Tensors are paired element by logical element, and each keeps its own dtype. Everything is checked before anything is
 written. The binding does that for lists that the kernels can take as they are, and Python for the rest.
+
+An entry is read whole, and then written in the order of the lists, so one tensor may stand in several lists. If one
+entry writes memory that another uses, the entries are taken one after another, by plain PyTorch.
 """
 
 from __future__ import annotations
 
 from itertools import chain
-from typing import Any, Sequence
+from typing import Any, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops._compat import has_dispatch_mode, intercepts_ops, is_dynamo_tracing
-from fusedops.ops.arguments import ArgumentError, ArgumentTypeError, check_memory, widen
+from fusedops._compat import has_dispatch_mode, intercepts_ops, is_dynamo_tracing, storage_bytes
+from fusedops.ops.arguments import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_memory,
+    check_storage,
+    check_writable,
+    extent,
+    widen,
+)
 from fusedops.ops.multi_tensor import rules
 
 Lists = Sequence[Sequence[Tensor]]
+Table = Tuple[bytes, int, bool]  # As `tabulate` in csrc/binding/tensors.h describes it.
 
 
-def check(lists: Lists, counts: tuple[int, ...]) -> tuple[bytes, int] | None:
+def check(lists: Lists, counts: tuple[int, ...]) -> Table | None:
     """Returns the kernels' table, if they can take the lists as they are."""
     table = _native.tabulate(lists) if len(lists) in counts and not is_dynamo_tracing() else None
     if table:
@@ -59,12 +71,14 @@ def _check_flag(flag: Tensor | None, device: torch.device) -> None:
         raise ArgumentError(
             f"the flag must be an int32 on {device}, got {flag.dtype} {list(flag.shape)} on {flag.device}."
         )
+    if flag is not None and not is_dynamo_tracing() and not storage_bytes(flag) >= 4 * (flag.storage_offset() + 1):
+        check_storage(flag, "the flag")
 
 
 def _on_device(value: Any, device: torch.device) -> Any:
     """A rule, or one of its fields, with every tensor beside the lists."""
-    if hasattr(value, "_make"):
-        return value._make(_on_device(field, device) for field in value)
+    if isinstance(value, tuple):
+        return type(value)(*[_on_device(field, device) for field in value])
     if not isinstance(value, Tensor):
         return value
     if not value.numel():
@@ -121,7 +135,31 @@ def reference(rule: rules.Rule, lists: Lists, flag: Tensor | None, skip: Tensor 
     return measured
 
 
-def _in_one_order(lists: Lists, written: tuple[int, ...]) -> tuple[Lists, list[tuple[Tensor, Tensor]]]:
+def _has_conflict(lists: Lists, written: list[int]) -> bool:
+    """Whether the kernels' threads could race: over memory that is written, and also used at another index."""
+    spans = sorted(
+        (
+            tensor.data_ptr(),
+            tensor.data_ptr() + extent(tensor),
+            at,
+            number in written,
+            tensor.stride(),
+            tensor.element_size(),
+        )
+        for number, tensors in enumerate(lists)
+        for at, tensor in enumerate(tensors)
+        if tensor.numel()
+    )
+    open_spans: list[tuple[Any, ...]] = []
+    for span in spans:
+        open_spans = [other for other in open_spans if other[1] > span[0]]
+        if any((span[3] or other[3]) and (span[:3], span[4:]) != (other[:3], other[4:]) for other in open_spans):
+            return True
+        open_spans.append(span)
+    return False
+
+
+def _in_one_order(lists: Lists, written: list[int]) -> tuple[Lists, list[tuple[Tensor, Tensor]]]:
     """Replace each entry that the kernels cannot take by plain, contiguous tensors. Also returns what to copy back."""
     lists, copies = [list(tensors) for tensors in lists], []
     for at, entry in enumerate(zip(*lists)):
@@ -133,10 +171,8 @@ def _in_one_order(lists: Lists, written: tuple[int, ...]) -> tuple[Lists, list[t
     return lists, copies
 
 
-def _launch(
-    rule: rules.Rule, lists: Lists, table: tuple[bytes, int], flag: Tensor | None, skip: Tensor | None
-) -> Tensor | None:
-    first, kinds, (words, blocks) = lists[0][0], rules.SIGNATURES[type(rule)].norms, table
+def _launch(rule: rules.Rule, lists: Lists, table: Table, flag: Tensor | None, skip: Tensor | None) -> Tensor | None:
+    first, kinds, (words, blocks, _) = lists[0][0], rules.SIGNATURES[type(rule)].norms, table
     norms = workspace = None
     if kinds:
         norms = first.new_empty(kinds * len(lists[0]) + isinstance(rule, rules.Norm), dtype=torch.float32)
@@ -152,22 +188,27 @@ def apply(rule: rules.Rule, lists: Lists, flag: Tensor | None = None, skip: Tens
 
     `flag` is set to 1 if the rule meets a value that is not finite. Nothing is written while `skip` is not zero.
     """
-    signature = rules.SIGNATURES[type(rule)]
-    table = check(lists, signature.lists)
+    table = check(lists, rules.SIGNATURES[type(rule)].lists)
     first = lists[0][0]
     _check_flag(flag, first.device)
     _check_flag(skip, first.device)
     # A compiler, or anything else that watches torch's ops, would miss a launch.
     served = not is_dynamo_tracing() and not has_dispatch_mode() and _native.serves(first)
-    if served and table:
+    if served and table and not table[2]:
         return _launch(rule, lists, table, flag, skip)
+    written = rules.written(rule, len(lists))
+    for tensor in chain(*(lists[number] for number in written)):
+        check_writable(tensor, "each tensor of the output lists")
     # The kernels compute in float32, which would throw away what float64 was chosen for.
-    if not served or any(tensor.dtype is torch.float64 or intercepts_ops(tensor) for tensor in chain(*lists)):
+    if (
+        not served
+        or any(tensor.dtype is torch.float64 or intercepts_ops(tensor) for tensor in chain(*lists))
+        or _has_conflict(lists, written)
+    ):
         return reference(_on_device(rule, first.device), lists, flag, skip)
-    lists, copies = _in_one_order(lists, signature.written)
+    lists, copies = _in_one_order(lists, written)
     table = _native.tabulate(lists)
-    if table is None:
-        raise ArgumentError("a tensor of the lists has had its memory freed. If it is sharded, gather it first.")
+    assert table is not None
     norms = _launch(rule, lists, table, flag, skip)
     for tensor, copy in copies:
         tensor.detach().copy_(copy.view(tensor.shape))

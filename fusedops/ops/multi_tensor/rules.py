@@ -110,12 +110,24 @@ class Adam(NamedTuple):
     scale: Scalar
     write_gradient: bool
     moments: Moments
+    maximize: bool = False
+    # Where p is not the rounded master weight, someone has overwritten it, and the master weight starts again from p.
+    follow_parameter: bool = False
 
     def formula(self, values: list[Tensor], entry: Entry) -> Results:
-        g, p = _scalar(self.scale, values[0]) * values[0], values[4 if len(values) == 5 else 1]
-        m, v = self.moments.advance(g, p, values[2], values[3])
-        p = p - _scalar(self.lr, p) * self.moments.update(p, m, v)
-        return {**({0: g} if self.write_gradient else {}), 1: p, 2: m, 3: v, 4: p}
+        master = 5 if isinstance(self, AmsGrad) else 4
+        g, p = _scalar(self.scale, values[0]) * values[0], values[1]
+        if len(values) > master:
+            is_current = values[master].to(entry.dtypes[1]).to(p.dtype) == p
+            p = torch.where(is_current, values[master].to(p.dtype), p) if self.follow_parameter else values[master]
+        m, v = self.moments.advance(-g if self.maximize else g, p, values[2], values[3])
+        largest = torch.max(values[4].to(v.dtype), v) if master == 5 else v
+        p = p - _scalar(self.lr, p) * self.moments.update(p, m, largest)
+        return {**({0: g} if self.write_gradient else {}), 1: p, 2: m, 3: v, master - 1: largest, master: p}
+
+
+class AmsGrad(Adam):
+    """Its fifth list is the largest v so far, and the master weights follow that."""
 
 
 class Adagrad(NamedTuple):
@@ -123,9 +135,11 @@ class Adagrad(NamedTuple):
     eps: float
     decay: float
     decoupled: bool
+    maximize: bool = False
 
     def formula(self, values: list[Tensor], entry: Entry) -> Results:
         g, p, h = values
+        g = -g if self.maximize else g
         g = g if self.decoupled else g + self.decay * p
         h = h + g * g
         return {
@@ -200,7 +214,7 @@ Rule = Union[Scale, Axpby, Norm, Sgd, Adam, Adagrad, NovoGrad, Lamb, Trust, Lamb
 
 class Signature(NamedTuple):
     lists: tuple[int, ...]  # How many it may be given.
-    written: tuple[int, ...]
+    written: tuple[int, ...]  # At most. The function `written` has those of one call.
     norms: int = 0  # Kinds of norm that it measures.
 
 
@@ -210,9 +224,17 @@ SIGNATURES: dict[type, Signature] = {
     Norm: Signature((1, 2), (1,), 1),
     Sgd: Signature((3, 4), (1, 2, 3)),
     Adam: Signature((4, 5), (0, 1, 2, 3, 4)),
+    AmsGrad: Signature((5, 6), (0, 1, 2, 3, 4, 5)),
     Adagrad: Signature((3,), (1, 2)),
     NovoGrad: Signature((3,), (1, 2)),
     Lamb: Signature((4, 5), (2, 3, 4), 2),
     Trust: Signature((2, 3), (0, 2)),
     LambFinish: Signature((3,), (0,)),
 }
+
+
+def written(rule: Rule, lists: int) -> list[int]:
+    """The numbers of the lists that this call writes to."""
+    untouched = 2 if isinstance(rule, Sgd) and not rule.momentum else None
+    untouched = 0 if isinstance(rule, Adam) and not rule.write_gradient else untouched
+    return [number for number in SIGNATURES[type(rule)].written if number < lists and number != untouched]

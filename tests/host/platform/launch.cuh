@@ -43,6 +43,8 @@ inline bool __all_sync(unsigned, bool value) {
   return value;
 }
 
+inline bool __any_sync(unsigned mask, bool value) { return !__all_sync(mask, !value); }
+
 template <class T>
 T __ldg(const T* from) {
   return *from;

@@ -43,7 +43,7 @@ void copy_async(SharedAddress shared, const T* global, bool valid) {
 
 inline void wait_for_copies() {}
 
-inline uint32_t load_if(bool valid, const uint16_t* global) { return valid ? *global : 0; }
+inline uint32_t load_if(bool valid, const uint16_t* global, uint32_t value = 0) { return valid ? *global : value; }
 inline uint32_t load_if(bool valid, const uint32_t* global, uint32_t otherwise) { return valid ? *global : otherwise; }
 
 #define FUSEDOPS_TENSOR_CORES 1

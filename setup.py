@@ -8,7 +8,7 @@ from typing import Any
 from setuptools import find_packages, setup
 
 import buildsys
-from buildsys import lines, toolkit
+from fusedops.toolchain import toolkit
 
 
 def cuda_options() -> dict[str, Any]:
@@ -23,7 +23,7 @@ def cuda_options() -> dict[str, Any]:
     return {
         "name": f"fusedops-{found.line}",
         "ext_modules": [extension.configure(CUDAExtension("fusedops._C", sources), found)],
-        "cmdclass": {"build_py": lines.BuildWithLines, "build_ext": extension.command_for(found)},
+        "cmdclass": {"build_ext": extension.command_for(found)},
         "options": {"bdist_wheel": {"py_limited_api": "cp37"}},
     }
 
@@ -45,5 +45,5 @@ setup(
     python_requires=">=3.7",
     install_requires=["torch"],  # No bounds: pip must never have a reason to replace the user's torch.
     entry_points={"console_scripts": ["fusedops = fusedops.cli:main"]},
-    **({"name": "fusedops", "cmdclass": {"build_py": lines.BuildWithLines}} if buildsys.is_pure() else cuda_options()),
+    **({"name": "fusedops"} if buildsys.is_pure() else cuda_options()),
 )

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import re
 import runpy
 from pathlib import Path
 
+import fusedops
+
 ROOT = Path(__file__).resolve().parents[1]
-PURE_SWITCH = "FUSEDOPS_PURE"
 
+# `fusedops enable` imports an installed fusedops before any script starts. The build must use this tree's toolchain.
+fusedops.__path__.insert(0, str(ROOT / "fusedops"))
+importlib.import_module("fusedops.toolchain")
+del fusedops.__path__[0]
 
-class BuildError(SystemExit):
-    """Ends the build with its message and no traceback."""
+from fusedops.toolchain.errors import BuildError  # noqa: E402
+from fusedops.toolchain.toolkit import PURE_SWITCH  # noqa: E402
 
-    def __init__(self, cause: str, cure: str) -> None:
-        super().__init__(f"fusedops: {cause}\nTo fix it: {cure}")
+DEVELOPMENT_SWITCH = "FUSEDOPS_DEVELOPMENT"
 
 
 def is_pure() -> bool:
@@ -25,4 +31,7 @@ def is_pure() -> bool:
 
 
 def version() -> str:
-    return str(runpy.run_path(str(ROOT / "fusedops" / "__init__.py"))["__version__"])
+    """A development build gets a local version, which PyPI, the audit and the release all refuse."""
+    release = str(runpy.run_path(str(ROOT / "fusedops" / "__init__.py"))["__version__"])
+    label = re.findall(r"[a-z\d]+", os.environ.get(DEVELOPMENT_SWITCH, "").lower().replace(".", ""))
+    return f"{release}+dev.{'.'.join(label)}" if label else release

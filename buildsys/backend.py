@@ -16,7 +16,8 @@ from setuptools.build_meta import build_wheel as build_wheel
 from setuptools.build_meta import prepare_metadata_for_build_editable as prepare_metadata_for_build_editable
 from setuptools.build_meta import prepare_metadata_for_build_wheel as prepare_metadata_for_build_wheel
 
-from buildsys import PURE_SWITCH, is_pure, toolkit
+from buildsys import PURE_SWITCH, is_pure
+from fusedops.toolchain import toolkit
 
 
 def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:

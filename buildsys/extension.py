@@ -10,12 +10,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from buildsys import ROOT, BuildError
-from buildsys.toolkit import Toolkit
+from buildsys import ROOT, objects
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.toolkit import Toolkit
 
 _ROOT_MARK = "@ROOT@"
 
@@ -84,6 +86,12 @@ def command_for(toolkit: Toolkit) -> type:
     class BuildWithoutTorch(cpp_extension.BuildExtension):
         def get_ext_filename(self, ext_name: str) -> str:
             return os.path.join(*ext_name.split(".")) + (".pyd" if sys.platform == "win32" else ".abi3.so")
+
+        def build_extension(self, extension: Extension) -> None:
+            settings = toolkit.version, extension.extra_compile_args, extension.define_macros
+            compiler: Any = self.compiler
+            compiler.compile = objects.caching(compiler.compile, ROOT / "csrc", settings)
+            super().build_extension(extension)
 
         def run(self) -> None:
             if not self.use_ninja:

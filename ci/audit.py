@@ -19,9 +19,11 @@ from typing import NamedTuple
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from buildsys import architectures, matrix, version
-from ci import binary, toolchain
-from ci.targets import PURE, Target
+from buildsys import version
+from ci import binary, matrix
+from fusedops.toolchain import architectures, compilers
+from fusedops.toolchain.lines import LINES
+from fusedops.toolchain.targets import PURE, Target
 
 # What every machine has. The driver is opened at run time, so it is not among them.
 _SYSTEM_LIBRARY = re.compile(
@@ -81,7 +83,7 @@ def check_contents(wheel: Wheel) -> Problems:
     for name in sorted(native - set(wheel.files)):
         yield f"{name} is missing"
     for name in sorted(set(wheel.files) - native - data):
-        if not re.fullmatch(r"fusedops/.*\.py|fusedops/(py\.typed|_lines\.json)|fusedops[^/]*\.dist-info/.*", name):
+        if not re.fullmatch(r"fusedops/.*\.py|fusedops/py\.typed|fusedops[^/]*\.dist-info/.*", name):
             yield f"{name} does not belong in it"
 
 
@@ -110,7 +112,7 @@ def check_architectures(wheel: Wheel, target: Target) -> Problems:
         ("machine code", "-lelf", expected.machine_code),
         ("PTX", "-lptx", expected.ptx),
     ):
-        listing = _tool(toolchain.cuobjdump(target), option, wheel.module)[1]
+        listing = _tool(compilers.cuobjdump(target), option, wheel.module)[1]
         found = Counter(re.findall(r"sm_(\d+[af]?)\.(?:cubin|ptx)", listing))
         # Each source file brings one image per architecture, so unequal counts mean that one was built differently.
         if set(found) != set(map(architectures.number, capabilities)) or len(set(found.values())) > 1:
@@ -158,7 +160,7 @@ def audit(path: Path, target: Target | None) -> list[str]:
 
 
 def main(path: str, line: str, platform: str = "") -> None:
-    problems = audit(Path(path), None if line == PURE else Target(matrix.LINES[line], platform))
+    problems = audit(Path(path), None if line == PURE else Target(LINES[line], platform))
     if problems:
         sys.exit("\n  ".join([f"fusedops: {Path(path).name} fails the audit:", *problems]))
 

@@ -11,9 +11,11 @@ import subprocess
 import sys
 from pathlib import Path, PurePosixPath
 
-from buildsys import BuildError, matrix
-from ci import toolchain
-from ci.targets import Target
+from ci import matrix
+from fusedops.toolchain import compilers
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import LINES
+from fusedops.toolchain.targets import Target
 
 PREFIX = PurePosixPath("/opt/fusedops-toolchain")
 _PYTHON = "cp" + matrix.DATA["environments"]["current"]["python"].replace(".", "")
@@ -41,7 +43,7 @@ def arguments(target: Target) -> list[str]:
 
 def variables(target: Target, engine: str) -> dict[str, str]:
     setup = [f"/opt/python/{_PYTHON}-{_PYTHON}/bin/python", "-m", "ci.container", target.line.name, target.platform]
-    inside = toolchain.variables(target, PREFIX)
+    inside = compilers.variables(target, PREFIX)
     image = target.line.image or matrix.DATA["platforms"][target.platform]["image"]
     return {
         "CIBW_CONTAINER_ENGINE": engine,
@@ -56,4 +58,4 @@ def variables(target: Target, engine: str) -> dict[str, str]:
 
 if __name__ == "__main__":  # Inside the container, before the build.
     line, platform, prefix = sys.argv[1:]
-    toolchain.install(Target(matrix.LINES[line], platform), Path(prefix))
+    compilers.install(Target(LINES[line], platform), Path(prefix))

@@ -6,20 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-_FOLDER = Path(__file__).resolve().parent
-sys.path.insert(0, str(_FOLDER.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from fusedops.toolchain import pythons  # noqa: E402
+import buildsys  # noqa: F401 - It makes the next line take the clone's code.
+from fusedops.toolchain import pythons
 
 _STARTED_BY = "FUSEDOPS_STARTED_BY"
 USERS_PYTHON = os.environ.pop(_STARTED_BY, sys.executable)
 
 if sys.version_info < pythons.NEEDED:
-    try:
-        _python = pythons.provide(_FOLDER / "conda_install.py")
-    except (OSError, subprocess.CalledProcessError) as error:
-        print(f"fusedops: {error}", file=sys.stderr)
-        _python = None
+    _python = pythons.provide()
     if _python is None:
         sys.exit(
             f"fusedops: the scripts in ci/ need Python 3.11 or later, this is {sys.version.split()[0]}, and no newer "

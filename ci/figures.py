@@ -8,7 +8,7 @@ import entry  # noqa: F401
 
 from buildsys import ROOT
 from ci import environments
-from ci.shell import run
+from fusedops.toolchain.commands import run
 
 PAGE = ROOT / "docs" / "performance.md"
 _HEADINGS = {"nvidia": "NVIDIA", "eager": "Eager", "compile": "`torch.compile`"}

@@ -6,12 +6,13 @@ import entry  # noqa: F401
 
 from buildsys import ROOT
 from ci import environments
-from ci.shell import run, step
+from fusedops.toolchain import conda
+from fusedops.toolchain.commands import run, step
 
 
 def main() -> None:
     tools = environments.scripts(environments.tools())
-    checkers = environments.conda_prefix("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
+    checkers = conda.prefix_with("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
     folders, suffixes = (ROOT / "csrc", ROOT / "tests" / "host"), (".cpp", ".cu", ".cuh", ".h")
     native = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
     workflows = sorted((ROOT / ".github" / "workflows").glob("*.yml"))

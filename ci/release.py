@@ -8,13 +8,16 @@ from pathlib import Path
 
 import entry  # noqa: F401
 
-from buildsys import BuildError, matrix, version
-from ci import targets
+from buildsys import version
+from ci import matrix
+from fusedops.toolchain import targets
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import LINES, Line
 
 _TESTED_ON = ("oldest", "newest")
 
 
-def _windows_packages(line: matrix.Line) -> str:
+def _windows_packages(line: Line) -> str:
     """The parts of NVIDIA's installer that we need, as JSON. CUDA 13 splits the compiler further."""
     return json.dumps(["nvcc", "cudart", "cuobjdump", *(["crt", "nvvm"] if line.release >= (13, 0) else [])])
 
@@ -43,7 +46,7 @@ def plan(ref: str) -> dict[str, object]:
     return {
         "builds": builds,
         "tests": [{**build, "environment": name} for build in builds for name in _TESTED_ON],
-        "gpu_lines": [line.name for line in matrix.LINES.values() if "linux-x86_64" in line.platforms],
+        "gpu_lines": [line.name for line in LINES.values() if "linux-x86_64" in line.platforms],
         "projects": sorted(set(_expected_files().values())),
     }
 

@@ -1,66 +1,101 @@
 """Build the cu121 wheel, install it, and run the tests against it on each Python and torch of ci/matrix.toml."""
 
+from __future__ import annotations
+
 import argparse
 import hashlib
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import entry  # noqa: F401
 
-from buildsys import ROOT, matrix
-from ci import environments, targets, wheels
-from ci.shell import run, step
+from buildsys import ROOT, version
+from ci import environments, matrix, wheels
+from fusedops.toolchain import cache, targets
+from fusedops.toolchain.commands import run, step
+from fusedops.toolchain.lines import LINES
 
 _DEFAULT_LINE = "cu121"
 
 
-def _current_wheel() -> Path:
-    """Build a wheel, unless one was already built from these very sources."""
+def _is_overlaid(path: Path) -> bool:
+    """Whether this file reaches a wheel unchanged and has no part in building it. Editing it needs no new wheel."""
+    return (
+        path.suffix == ".py" and ROOT / "fusedops" in path.parents and ROOT / "fusedops/toolchain" not in path.parents
+    )
+
+
+def _current_wheel(architectures: str | None) -> Path:
+    """Build a wheel, unless the last one differs from these sources only in files that `_overlay` copies."""
     folders = [ROOT / name for name in ("buildsys", "ci", "csrc", "fusedops")]
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     files += [ROOT / name for name in ("MANIFEST.in", "pyproject.toml", "setup.py")]
-    recipe = [(path.relative_to(ROOT), hashlib.sha256(path.read_bytes()).digest()) for path in sorted(files)]
+    recipe = [
+        (path.relative_to(ROOT), _is_overlaid(path) or hashlib.sha256(path.read_bytes()).digest())
+        for path in sorted(files)
+    ]
     # Where that line cannot be built with no toolkit installed, the pure-Python wheel is tested.
-    line = matrix.LINES[_DEFAULT_LINE]
+    line = LINES[_DEFAULT_LINE]
     target = targets.Target(line, targets.native_platform())
     buildable = target.is_linux and target.platform in line.platforms
 
     def make(folder: Path) -> None:
-        wheels.build(target if buildable else None, folder)
+        if buildable and architectures:
+            wheels.build_for_development(target, architectures, folder)
+        else:
+            wheels.build(target if buildable else None, folder)
 
-    return next(environments.cached("wheel", recipe, make).glob("*.whl"))
+    return next(cache.cached("wheel", (recipe, version(), architectures), make).glob("*.whl"))
 
 
-def _test(wheel: Path, name: str, pytest_arguments: list[str]) -> None:
+def _overlay(environment: Path) -> None:
+    """Bring the installed Python files up to date. Only files that the wheel has are touched."""
+    site = environments.site_packages(environment)
+    for installed in (site / "fusedops").rglob("*.py"):
+        shutil.copyfile(ROOT / installed.relative_to(site), installed)
+
+
+def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool) -> None:
     borrow = [environments.test_tools(name), *([environments.tools()] if name == "current" else [])]
     versions = matrix.DATA["environments"][name]
-    with (
-        step(f"Testing {wheel.name} on Python {versions['python']} with torch {versions['torch']}"),
-        wheels.installed(wheel, name, *borrow) as environment,
-        tempfile.TemporaryDirectory() as elsewhere,
-    ):
+    title = f"Testing {wheel.name} on Python {versions['python']} with torch {versions['torch']}"
+    installed, elsewhere = wheels.installed(wheel, name, *borrow), tempfile.TemporaryDirectory()
+    with step(title), installed as environment, elsewhere:
+        if is_current:
+            _overlay(environment)
         # From another folder, and with the repository last on the path, `fusedops` is the installed one.
-        command = ["-m", "pytest", str(ROOT / "tests"), "--import-mode=append", "-q", "-n", "auto", "--maxprocesses=8"]
+        command = ["-m", "pytest", "--import-mode=append", "-q", *pytest_arguments]
         path = environments.path_with(*map(environments.scripts, [environment, *borrow]))
         variables = {"FUSEDOPS_TEST_WHEEL": str(wheel), "OMP_NUM_THREADS": "1", "PATH": path}
-        run(environments.python_of(environment), *command, *pytest_arguments, cwd=Path(elsewhere), env=variables)
+        run(environments.python_of(environment), *command, cwd=Path(elsewhere.name), env=variables)
+
+
+def _with_absolute_paths(arguments: list[str]) -> list[str]:
+    """pytest runs in another folder. Unless some tests are named, it gets them all, and several processes."""
+    is_test = [Path(word.partition("::")[0]).absolute().is_relative_to(ROOT / "tests") for word in arguments]
+    if not any(is_test):
+        return [str(ROOT / "tests"), "-n", "auto", "--maxprocesses=8", *arguments]
+    return [str(Path.cwd() / word) if named else word for word, named in zip(arguments, is_test, strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False)
-    parser.add_argument("--wheel", type=Path, help="test this wheel, or the one in this folder, instead")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--wheel", type=Path, help="test this wheel, or the one in this folder, instead")
+    source.add_argument("--arch", metavar="LIST", help="test a development build for these GPUs only, such as 9.0")
     parser.add_argument("--on", nargs="+", choices=matrix.DATA["environments"], default=["newest", "current", "oldest"])
     options, pytest_arguments = parser.parse_known_args()
     if options.wheel is None:
-        wheel = _current_wheel()
+        wheel = _current_wheel(options.arch)
     else:
         found = sorted(options.wheel.glob("*.whl")) if options.wheel.is_dir() else [options.wheel]
         if len(found) != 1 or not found[0].is_file():
             parser.error(f"{options.wheel} must be a wheel, or a folder with exactly one.")
         wheel = found[0].absolute()
     for name in options.on:
-        _test(wheel, name, pytest_arguments)
+        _test(wheel, name, _with_absolute_paths(pytest_arguments), is_current=options.wheel is None)
 
 
 if __name__ == "__main__":

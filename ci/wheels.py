@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from buildsys import PURE_SWITCH, ROOT
-from ci import container, environments, toolchain
+from buildsys import DEVELOPMENT_SWITCH, PURE_SWITCH, ROOT, objects
+from ci import container, environments
 from ci.environments import python_of
-from ci.shell import run, step
-from ci.targets import PURE, Target
+from fusedops.toolchain import cache, compilers
+from fusedops.toolchain.commands import run, step
+from fusedops.toolchain.targets import PURE, Target
 
 WHEELHOUSE = ROOT / "wheelhouse"
+DEVELOPMENT_FOLDER = ROOT / "build" / "development"
 
 
 def _source_date() -> dict[str, str]:
@@ -39,8 +41,10 @@ def _build_sdist(scratch: Path) -> Path:
     return next(scratch.glob("*.tar.gz"))
 
 
-def _build_here(sdist: Path, target: Target | None, scratch: Path) -> Path:
-    variables = toolchain.prepare(target) if target else {PURE_SWITCH: "1"}
+def _build_here(sdist: Path, target: Target | None, scratch: Path, development: bool = False) -> Path:
+    variables = compilers.prepare(target) if target else {PURE_SWITCH: "1"}
+    variables[objects.VARIABLE] = os.environ.get(objects.VARIABLE, str(cache.cache_root() / "objects"))
+    variables[DEVELOPMENT_SWITCH] = target.line.architectures if target and development else ""
     with tarfile.open(sdist) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch / "source")
@@ -49,7 +53,7 @@ def _build_here(sdist: Path, target: Target | None, scratch: Path) -> Path:
         arguments = ["--wheel", "--no-isolation", "--outdir", str(scratch / "raw")]
         _run_tool("build", *arguments, source, env={**variables, "PYTHONUNBUFFERED": "1"}, show="[")
     wheel = next((scratch / "raw").glob("*.whl"))
-    if target is None or not target.is_linux:
+    if target is None or not target.is_linux or development:
         return wheel
     with step("Tagging with auditwheel"):
         options = ["--plat", target.platform_tag, "--only-plat", "--wheel-dir", str(scratch / "repaired")]
@@ -63,7 +67,9 @@ def installed(wheel: Path, name: str, *borrow: Path) -> Iterator[Path]:
     python, torch = environments.interpreter(name), environments.torch_environment(name)
     with tempfile.TemporaryDirectory() as folder:
         environments.make_venv(Path(folder), python, [torch, *borrow])
-        environments.pip_install(python, Path(folder), "--no-index", "--ignore-installed", "--no-deps", wheel)
+        environments.pip_install(
+            python, Path(folder), "--no-index", "--ignore-installed", "--no-deps", "--no-compile", wheel
+        )
         yield Path(folder)
 
 
@@ -90,4 +96,13 @@ def build(target: Target | None, folder: Path = WHEELHOUSE, engine: str | None =
         folder.mkdir(parents=True, exist_ok=True)
         if target is None:
             shutil.copy(sdist, folder)
+        return Path(shutil.copy(wheel, folder))
+
+
+def build_for_development(target: Target, architectures: str, folder: Path = DEVELOPMENT_FOLDER) -> Path:
+    """For a few GPUs, with no audit. Its version says so, as in 0.1.0+dev.90."""
+    narrowed = target._replace(line=target.line._replace(architectures=architectures))
+    with tempfile.TemporaryDirectory() as temporary:
+        wheel = _build_here(_build_sdist(Path(temporary)), narrowed, Path(temporary), development=True)
+        folder.mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, folder))

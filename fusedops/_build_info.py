@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class BuildInfo(NamedTuple):
@@ -18,9 +18,3 @@ def read() -> BuildInfo | None:
     """Return the record that the build wrote beside the binary, or None for the pure-Python wheel."""
     path = Path(__file__).with_name("_build.json")
     return BuildInfo(**json.loads(path.read_text(encoding="utf-8"))) if path.is_file() else None
-
-
-def read_lines() -> dict[str, Any]:
-    """The toolkit and machine code of every line in the release matrix. Empty in a source tree."""
-    path = Path(__file__).with_name("_lines.json")
-    return dict(json.loads(path.read_text(encoding="utf-8"))) if path.is_file() else {}

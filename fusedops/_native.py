@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-import os
-import warnings
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 
@@ -19,9 +16,15 @@ DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 
 _CURE = "`fusedops doctor` prints the commands that build and install the right wheel."
 
 _binary: Any = None
-_architectures: dict[int, int] = {}  # Per device that works: what its code was written for, 80 for sm_80.
-_obstacles: dict[int, str] = {}
-_reported: set[str] = set()
+
+
+class _Gpu(NamedTuple):
+    obstacle: str | None  # Why the kernels cannot run on it, with the cure.
+    architecture: int = 0  # What the code that runs on it was written for: 80 for sm_80.
+    processors: int = 0  # Its multiprocessors, by which launchers choose their tiles.
+
+
+_gpus: dict[int, _Gpu] = {}
 # While fusedops/ops/replay.py records calls, it is told of each launch.
 listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
@@ -42,71 +45,57 @@ def adopt(binary: Any, exchange: object = getattr(torch.Tensor, "__dlpack_c_exch
     _binary, repeat, tabulate = binary, binary.repeat, binary.tabulate
 
 
-def serves(x: torch.Tensor) -> bool:
-    """Whether the kernels run on x's device. A CUDA device on which they cannot is reported."""
-    if not x.is_cuda:
-        return False
+def _gpu(x: torch.Tensor) -> _Gpu:
     device = x.get_device()
-    if device in _architectures:
-        return True
-    if torch.version.hip:  # ROCm calls its devices "cuda"; the reference is its intended backend.
-        return False
-    obstacle = _obstacles.get(device) or find_obstacle(device)
-    if obstacle is None:
-        return True
-    _obstacles[device] = obstacle
-    _report_fallback(obstacle)
-    return False
+    if device not in _gpus:
+        _gpus[device] = _examine(device)
+    return _gpus[device]
+
+
+def _is_on_nvidia(x: torch.Tensor) -> bool:
+    return x.is_cuda and not torch.version.hip  # ROCm also calls its devices "cuda".
+
+
+def serves(x: torch.Tensor) -> bool:
+    """Whether the kernels run on x's device."""
+    return _is_on_nvidia(x) and _gpu(x).obstacle is None
+
+
+def obstacle(x: torch.Tensor) -> str | None:
+    """If x is on an NVIDIA GPU that the kernels cannot run on, the cause and the cure."""
+    return _gpu(x).obstacle if _is_on_nvidia(x) else None
 
 
 def has_tensor_cores(x: torch.Tensor) -> bool:
-    """For a tensor that `serves` has accepted."""
-    return _architectures[x.get_device()] >= 80
-
-
-@functools.lru_cache(maxsize=None)
-def _processors(device: int) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return _gpu(x).architecture >= 80
 
 
 def processors(x: torch.Tensor) -> int:
-    """The multiprocessors of x's GPU, by which launchers choose their tiles."""
-    return _processors(x.get_device())
+    return _gpu(x).processors
 
 
-def _report_fallback(reason: str) -> None:
-    """Say, once per reason, that a CUDA tensor is taking the plain-PyTorch path."""
-    if os.environ.get("FUSEDOPS_STRICT", "0") not in ("", "0"):
-        raise RuntimeError(f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {reason}")
-    if reason not in _reported:
-        _reported.add(reason)
-        warnings.warn(f"fusedops is using plain PyTorch, which is slower: {reason}", RuntimeWarning, stacklevel=4)
-
-
-def find_obstacle(device: int) -> str | None:
-    """Return the cause and the cure if the kernels cannot run on this GPU."""
+def _examine(device: int) -> _Gpu:
     info = _build_info.read()
     if info is None:
-        return f"this is the pure-Python wheel, which has no kernels. {_CURE}"
+        return _Gpu(f"this is the pure-Python wheel, which has no kernels. {_CURE}")
     wheel = f"fusedops-{info.line}"
     try:
         adopt(importlib.import_module("fusedops._C"))
     except ImportError as error:
-        return f"the binary of {wheel} does not load ({error}). {_CURE}"
+        return _Gpu(f"the binary of {wheel} does not load ({error}). {_CURE}")
     with torch.cuda.device(device):
         failure, architecture = _binary.probe(device)
     if failure is None:
-        _architectures[device] = architecture
-        return None
+        return _Gpu(None, architecture, torch.cuda.get_device_properties(device).multi_processor_count)
     driver = _binary.driver_version()
     driver_cuda = f"{driver // 1000}.{driver % 1000 // 10}"
     if driver // 1000 < int(info.toolkit.split(".")[0]):
-        return (
+        return _Gpu(
             f"the NVIDIA driver supports CUDA {driver_cuda}, and {wheel} was built with {info.toolkit}. "
             f"Update the driver, or build a wheel for CUDA {driver // 1000}. {_CURE}"
         )
     capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
-    return (
+    return _Gpu(
         f"GPU {device} (compute capability {capability}, driver for CUDA {driver_cuda}) cannot run {wheel}, which has "
         f"code for {', '.join(info.machine_code)}: {failure}. Build a wheel with TORCH_CUDA_ARCH_LIST={capability}. "
         f"{_CURE}"

@@ -26,3 +26,27 @@ def test_every_repair_extension_and_public_name_is_listed():
     listed = page("docs/drop-in.md") + page("docs/repairs.md") + page("docs/api.md")
     names = [item.name for item in (*repairs.REPAIRS, *sources.EXTENSIONS)] + fusedops.__all__
     assert [name for name in names if not re.search(rf"\b{name}\b", listed)] == []
+
+
+def test_the_reference_has_every_command_flag_and_variable():
+    rows, command = {}, None
+    for line in page("docs/reference.md").splitlines():
+        first = re.match(r"\| `(?:fusedops )?([\w/.]+)", line)
+        command = first.group(1) if first else command
+        rows[command] = rows.get(command, "") + line
+    scripts = [*ROOT.glob("fusedops/cli/[a-z]*.py"), *ROOT.glob("benchmarks/*.py"), ROOT / "tests/conftest.py"]
+    scripts += [file for file in ROOT.glob("ci/*.py") if "import entry" in page(file)]
+    for file in scripts:
+        name = file.stem if file.parent.name == "cli" else file.relative_to(ROOT).as_posix()
+        flags = set(re.findall(r'add_?(?:argument|option)\(\s*"(--[\w-]+)', page(file)))
+        assert set(re.findall(r"`(--[\w-]+)", rows[name].partition("## ")[0])) == flags, name
+
+    code = "".join(
+        page(file) for folder in ("fusedops", "buildsys", "ci", "benchmarks") for file in ROOT.glob(f"{folder}/**/*.py")
+    )
+    variables = re.findall(
+        r'"(FUSEDOPS_[A-Z_]+)"|environ(?:\.get\(|\.setdefault\(|\[)"(\w+)"|"(\w+)" in os\.environ', code
+    )
+    assert {
+        name for name in map("".join, variables) if not re.search(rf"`{name}\b", page("docs/reference.md"))
+    } == set()

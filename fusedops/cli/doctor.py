@@ -6,21 +6,20 @@ import argparse
 import json
 from typing import Any
 
-from fusedops import _build_info
 from fusedops.cli._output import show
 from fusedops.diagnosis import cures, facts, faults
 
 
 def _examine() -> dict[str, Any]:
     report = facts.gather()
-    found = faults.find(report, _build_info.read_lines())
+    found = faults.find(report)
     report["ops"] = []
     if "error" not in report["torch"]:
         from fusedops.diagnosis import trials
 
         report["ops"] = trials.run()
     if not found:  # Otherwise these are only that fault's symptoms.
-        found = faults.from_trials(report, _build_info.read_lines())
+        found = faults.from_trials(report)
     return {**report, "faults": [fault._asdict() for fault in found]}
 
 

@@ -13,6 +13,8 @@ import sys
 from typing import Any, NamedTuple, Sequence
 
 from fusedops._versions import parse_version
+from fusedops.toolchain import architectures
+from fusedops.toolchain.lines import LINES, Line
 
 _PURE = "pure"
 _JETSON_GPUS = ("5.3", "6.2", "7.2", "8.7", "11.0")
@@ -91,15 +93,15 @@ def install_pure_wheel(facts: dict[str, Any]) -> str:
     return _build(facts, _PURE)
 
 
-def _build_line(facts: dict[str, Any], name: str, line: dict[str, Any]) -> str | None:
+def _build_line(facts: dict[str, Any], line: Line) -> str | None:
     """None if this machine lacks what that line's build needs."""
     system = facts["system"]
-    has_toolkit = parse_version(system["nvcc"] or "") == parse_version(line["toolkit"])
-    if has_toolkit or (line["fetches_nvcc"] and not _is_windows(facts)):
+    has_toolkit = parse_version(system["nvcc"] or "") == line.release
+    if has_toolkit or (line.nvcc_package and not _is_windows(facts)):
         prompt = "# In the developer prompt of Visual Studio 2022:\n" if _is_windows(facts) else ""
-        return prompt + _build(facts, name)
+        return prompt + _build(facts, line.name)
     if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
-        return _build(facts, name, "--container")
+        return _build(facts, line.name, "--container")
     return None
 
 
@@ -115,30 +117,29 @@ def _build_for_these_gpus(facts: dict[str, Any]) -> str:
     return "\n".join([*first, f"{python} -m pip uninstall -y {installed}", build])
 
 
-def install_best_wheel(facts: dict[str, Any], lines: dict[str, Any]) -> str:
+def install_best_wheel(facts: dict[str, Any]) -> str:
     """The newest line that this driver runs, that has machine code for every GPU and that can be built here."""
     gpus, build = _gpus(facts), facts["wheel"]["build"]
-    if not gpus and not (build and build["line"] in lines):
+    if not gpus and not (build and build["line"] in LINES):
         return install_pure_wheel(facts)
     platform = "windows-x64" if _is_windows(facts) else f"linux-{facts['system']['processor']}"
-    driver = parse_version(facts["driver"]["cuda"])[0] if gpus else 0
     has_code = [
-        name
-        for name in sorted(lines, key=lambda name: parse_version(lines[name]["toolkit"]), reverse=True)
-        if platform in lines[name]["platforms"] and all(runs_on(gpu, lines[name]["machine_code"], ()) for gpu in gpus)
+        line
+        for line in sorted(LINES.values(), key=lambda line: line.release, reverse=True)
+        if platform in line.platforms
+        and all(runs_on(gpu, architectures.parse(line.architectures).machine_code, ()) for gpu in gpus)
     ]
-    fitting = (
-        [name for name in has_code if parse_version(lines[name]["toolkit"])[0] <= driver] if gpus else [build["line"]]
-    )
     if _is_jetson(facts) or not has_code:
         return _build_for_these_gpus(facts)
-    command = next(filter(None, (_build_line(facts, name, lines[name]) for name in fitting)), None)
+    driver = parse_version(facts["driver"]["cuda"])[0] if gpus else 0
+    fitting = [line for line in has_code if line.release[0] <= driver] if gpus else [LINES[build["line"]]]
+    command = next(filter(None, (_build_line(facts, line) for line in fitting)), None)
     if command:
         return command
     if not fitting:
         return install_driver(facts)
     needs = " and Visual Studio 2022" if _is_windows(facts) else ", and point CUDA_HOME at it"
-    return f"# Install the CUDA toolkit {lines[fitting[0]]['toolkit']}{needs}. Then:\n{_build(facts, fitting[0])}"
+    return f"# Install the CUDA toolkit {fitting[0].toolkit}{needs}. Then:\n{_build(facts, fitting[0].name)}"
 
 
 def install_driver(facts: dict[str, Any]) -> str:

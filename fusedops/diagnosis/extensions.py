@@ -7,7 +7,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fusedops.dropin import sources as known
+from fusedops import prebuilt
+from fusedops.dropin import provider  # noqa: F401 - It registers itself.
+from fusedops.dropin.sources import find_extension
 
 _BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
 _TORCH_LOADERS = ("load", "load_inline")
@@ -78,12 +80,10 @@ def requests_in(nodes: list[ast.AST], file: Path, root: Path) -> list[Request]:
 
 def verdict(request: Request) -> tuple[str, list[str]]:
     """Whether fusedops serves the request ("served", "not served" or "MODIFIED"), and notes on why not."""
-    extension, listed = known.find_extension(request.name), request.sources
+    extension, listed = find_extension(request.name), request.sources
     if extension is not None and not listed:  # The list is computed at run time; the files are usually alongside.
         listed = [path for path in (request.file.with_name(name) for name in extension.sources) if path.is_file()]
-    found = None if extension is None else known.differences(extension, listed)
-    if found is None:
-        return "not served", []
-    if not found or request.name in known.trusted():
-        return "served", found
-    return "MODIFIED", [*found, f"if it computes the same, set FUSEDOPS_TRUST={request.name}"]
+    answer = prebuilt.ask(prebuilt.Request(request.name, listed))
+    if isinstance(answer, prebuilt.Offer):
+        return "served", list(answer.notes)
+    return ("not served", []) if answer is None else ("MODIFIED", [*answer.reasons, answer.advice])

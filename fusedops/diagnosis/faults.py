@@ -45,9 +45,9 @@ def _torch_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator
                 yield Fault(problem, cures.install_torch(facts))
 
 
-def _wheel_faults(facts: dict[str, Any], gpus: list[dict[str, str]], lines: dict[str, Any]) -> Iterator[Fault]:
+def _wheel_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator[Fault]:
     wheel, driver, build = facts["wheel"], facts["driver"], facts["wheel"]["build"]
-    replace = cures.install_best_wheel(facts, lines)
+    replace = cures.install_best_wheel(facts)
     if len(wheel["installed"]) > 1:
         yield Fault(f"{' and '.join(wheel['installed'])} overwrite each other's files.", replace)
     elif "error" in wheel:
@@ -72,13 +72,12 @@ def _wheel_faults(facts: dict[str, Any], gpus: list[dict[str, str]], lines: dict
                 yield Fault(f"{name} has no code for the {gpu['name']} ({gpu['capability']}).", replace)
 
 
-def find(facts: dict[str, Any], lines: dict[str, Any]) -> list[Fault]:
-    """`lines` is the release matrix, as _build_info.read_lines gives it."""
+def find(facts: dict[str, Any]) -> list[Fault]:
     gpus = facts["driver"]["gpus"] if facts["driver"] else []
-    return list(dict.fromkeys([*_wheel_faults(facts, gpus, lines), *_torch_faults(facts, gpus)]))
+    return list(dict.fromkeys([*_wheel_faults(facts, gpus), *_torch_faults(facts, gpus)]))
 
 
-def from_trials(facts: dict[str, Any], lines: dict[str, Any]) -> list[Fault]:
+def from_trials(facts: dict[str, Any]) -> list[Fault]:
     """What went wrong in running the ops, on a machine where `find` sees no reason for it."""
     if facts["driver"] and facts["driver"]["gpus"] and not facts["torch"]["rocm"] and not facts["torch"]["sees_gpu"]:
         return [Fault("The driver has a GPU that torch does not see.", cures.install_torch(facts))]
@@ -86,5 +85,6 @@ def from_trials(facts: dict[str, Any], lines: dict[str, Any]) -> list[Fault]:
     for row in facts["ops"]:
         if not row["ok"] or (on_nvidia and not row["detail"].startswith("kernel")):
             problem = "{op} in {dtype} does not run as it should on {device} ({detail}).".format(**row)
-            return [Fault(problem, cures.install_best_wheel(facts, lines))]
+            problem += f" The reason: {row['reason']}" if row.get("reason") else ""
+            return [Fault(problem, cures.install_best_wheel(facts))]
     return []

@@ -11,6 +11,7 @@ from torch import Tensor
 import fusedops
 from fusedops import _native
 from fusedops.diagnosis.facts import describe
+from fusedops.ops.routes import Way, route
 
 # Relative error in norm. A wrong kernel is off by about 1; rounding near a kink explains a few percent in 16 bits.
 _LIMITS = {torch.float32: 1e-2, torch.float16: 1e-1}
@@ -69,10 +70,11 @@ def _try(name: str, device: torch.device, dtype: torch.dtype, size: str) -> dict
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The fallback's warning is reported as a fault.
             error = _error(_OPS[name], device, dtype, size)
-            backend = "kernel" if _native.serves(torch.empty(0, device=device)) else "plain PyTorch"
+            way, reason, _ = route([torch.empty(0, device=device)])
     except Exception as failure:
         return {**row, "ok": False, "detail": describe(failure)}
-    return {**row, "ok": error <= _LIMITS[dtype], "detail": f"{backend}, error {error:.0e}"}
+    detail = f"{'kernel' if way is Way.KERNEL else way.value}, error {error:.0e}"
+    return {**row, "ok": error <= _LIMITS[dtype], "detail": detail, "reason": reason}
 
 
 def _try_all(device: torch.device) -> list[dict[str, Any]]:

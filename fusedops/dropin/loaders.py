@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
-from fusedops.dropin import content, imports
-from fusedops.dropin.recognition import accepts, fill_plugin
+from fusedops import prebuilt
+from fusedops.dropin import content, imports, provider  # noqa: F401 - `provider` registers itself.
 from fusedops.dropin.sources import find_extension
 
 _WRAPPED = "_fusedops_wrapper"
 
 
+_refused: set[str] = set()
+
+
 def _serve(name: str, sources: Any, folder: Any = None) -> ModuleType | None:
-    """Return our plugin, or None to let the normal build go ahead."""
-    extension = find_extension(name)
+    """Return a prebuilt module, or None to let the normal build go ahead. A refusal is explained once."""
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-    if extension is None or not accepts(extension, [Path(folder or "", source) for source in listed]):
-        return None
-    plugin = fill_plugin(ModuleType(name), extension)
-    if extension.adapter == "nvidia":  # That family discards what the loader returns, and imports the name.
-        sys.modules[name] = plugin
-    return plugin
+    answer = prebuilt.ask(prebuilt.Request(name, [Path(folder or "", source) for source in listed]))
+    if isinstance(answer, prebuilt.Offer):
+        return answer.load()
+    if answer is not None and name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the files.
+        _refused.add(name)
+        message = f"fusedops leaves the extension {name!r} to be compiled, because {'; '.join(answer.reasons)}."
+        warnings.warn(f"{message} {answer.advice}", RuntimeWarning, stacklevel=2)
+    return None
 
 
 class _Unbuilt(ModuleType):
@@ -109,9 +112,12 @@ def fill_prebuilt(module: ModuleType) -> None:
     extension = find_extension(module.__name__.rpartition(".")[2])
     assert extension is not None
     folders = [folder for package in imports.imported(extension.package) for folder in getattr(package, "__path__", ())]
-    if not any(accepts(extension, [Path(folder, "src", name) for name in extension.sources]) for folder in folders):
-        raise imports.not_found(module.__name__)
-    fill_plugin(module, extension)
+    for folder in folders:
+        plugin = _serve(extension.name, list(extension.sources), Path(folder, "src"))
+        if plugin is not None:
+            vars(module).update({k: v for k, v in vars(plugin).items() if k == "__doc__" or not k.startswith("__")})
+            return
+    raise imports.not_found(module.__name__)
 
 
 def serve_late(wrapper: ModuleType) -> None:

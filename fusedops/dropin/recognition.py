@@ -1,48 +1,16 @@
-"""Decides whether a request gets our extension, and starts the repairs when the process shows known content."""
+"""Starts the repairs when the process shows known content."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
-import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO, ContextManager, Sequence
+from typing import Any, BinaryIO, ContextManager
 
-from fusedops.dropin import content, imports, repairs
+from fusedops.dropin import content, repairs
 from fusedops.dropin.repairs import checkpoints
-from fusedops.dropin.sources import Extension, differences, trusted
-
-_refused: set[str] = set()
-
-
-def accepts(extension: Extension, sources: Sequence[Path]) -> bool:
-    """Whether to stand in for these sources. Says once why not, if they look like a changed copy."""
-    found = differences(extension, sources)
-    if found is None:
-        return False
-    if not found or extension.name in trusted():
-        imports.attempt("its repairs", repairs.start, True)
-        return True
-    if extension.name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the same files.
-        _refused.add(extension.name)
-        warnings.warn(
-            f"fusedops leaves the extension {extension.name!r} to be compiled, because {'; '.join(found)}. If the "
-            f"change does not alter what it computes, set FUSEDOPS_TRUST={','.join([*trusted(), extension.name])} "
-            "to use ours.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return False
-
-
-def fill_plugin(plugin: ModuleType, extension: Extension) -> ModuleType:
-    adapter = importlib.import_module(f"fusedops.dropin.{extension.adapter}")
-    plugin.__doc__ = f"fusedops, standing in for the compiled extension {extension.name}."
-    vars(plugin).update({name: getattr(adapter, ours) for name, ours in extension.functions.items()})
-    return plugin
 
 
 def notice_module(module: ModuleType) -> None:

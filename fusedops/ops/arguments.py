@@ -10,6 +10,7 @@ import torch
 from fusedops import _native
 from fusedops._compat import has_storage, intercepts_ops, is_dynamo_tracing, is_negated, is_transforming, storage_bytes
 
+DTYPES = tuple(_native.DTYPES)  # Those that the ops take.
 IntOrInts = Union[int, Sequence[int]]
 
 # Networks use factors up to 8 and up to 48 taps. Far past that a call is a mistake that could keep a GPU for hours.

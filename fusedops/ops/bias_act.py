@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -153,19 +153,6 @@ def _widened(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
     return reference(widen(x), b, dim, formula).to(x.dtype)
 
 
-# Any order, on tensors of one shape and dtype. Given `sums`, it also sums the result per channel, in that dtype.
-evaluate = dispatch.kernel(
-    "bias_act_kernel",
-    "Tensor x, Tensor? ref, Tensor? dy, Tensor? b, int dim, ScalarType? sums",
-    Formula,
-    2,
-    _launch,
-    _twin,
-    _allocate,
-    _fits,
-)
-
-
 def _is_identity(formula: Formula) -> bool:
     return formula.activation == LINEAR and formula.gain == 1 and formula.clamp < 0
 
@@ -258,18 +245,29 @@ class _Gradient(torch.autograd.Function):
         return d_dy, d_x, d_b, None
 
 
-def _forward(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
-    return evaluate(x, None, None, b, dim, None, formula)[0]
-
-
 def _prepare(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> tuple[Tensor, Tensor | None, int, Formula]:
     check_input(x)
     return (x, None, 0, formula) if b is None else (x, as_bias(b, x, dim), dim, formula)
 
 
-_dispatch = dispatch.differentiable(
-    "bias_act", "Tensor x, Tensor? b, int dim", Formula, _prepare, _forward, bare_apply(_BiasAct), _widened
+_OP = dispatch.Op(
+    "bias_act",
+    Formula,
+    # The kernel computes any order, on tensors of one shape and dtype. Given `sums`, it also sums the result for each
+    # channel, in that dtype.
+    operands="Tensor x, Tensor? ref, Tensor? dy, Tensor? b, int dim, ScalarType? sums",
+    results=2,
+    launch=_launch,
+    reference=_twin,
+    allocate=_allocate,
+    fits=_fits,
+    public_operands="Tensor x, Tensor? b, int dim",
+    prepare=_prepare,
+    for_kernel=lambda x, b, dim, formula: (x, None, None, b, dim, None, formula),
+    with_autograd=bare_apply(_BiasAct),
 )
+evaluate: Callable[..., Results] = dispatch.kernel_entry(_OP)
+_dispatch = dispatch.public_entry(_OP)
 
 
 def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float | None) -> Formula:

@@ -1,24 +1,24 @@
-"""Chooses, for every op alike, between its kernel, a torch operator that wraps the kernel, and plain PyTorch.
+"""Turns the record that describes an op into the functions that call it. routes.py chooses the way of each call.
 
-An ordinary call launches the kernel. torch.compile, fake tensors and dispatch modes cannot see a launch, and get an
-operator in `torch.ops.fusedops`. Exports and traces must run without us, and torch.func and forward-mode derivatives
-need rules that every standard op already has, so those get plain PyTorch.
+An op has up to two entries. `kernel_entry` takes the kernel's own arguments and knows no autograd; gradients and the
+drop-in's plugins call it. `public_entry` takes the user's arguments, checks them, and is differentiable.
 
-Each function here takes a tensor first, and last a named tuple of numbers that an operator has as separate arguments.
+Every function in a record takes a tensor first, and last a named tuple of numbers, its settings.
 """
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, Optional, Sequence, Tuple, cast
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _compat, _native
-from fusedops._compat import has_dispatch_mode, is_dynamo_tracing, is_watched
+from fusedops._compat import is_dynamo_tracing, is_watched
+from fusedops.ops import replay
 from fusedops.ops.arguments import ArgumentError, check_storage
-from fusedops.ops.replay import Function, remembered, replayed
+from fusedops.ops.routes import Way, report, route
 
 Results = Tuple[Tensor, Optional[Tensor]]  # Of a kernel that may have a second result.
 Extent = int  # Marks a number that follows from a tensor's size, and so may be symbolic.
@@ -30,9 +30,31 @@ _library: Any = torch.library.Library("fusedops", "FRAGMENT") if _compat.HAS_CUS
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusedops\.")
 
 
-def _define(name: str, operands: str, settings: Any, returns: str) -> Any:
+class Op(NamedTuple):
+    name: str
+    settings: Any  # The class of the named tuple.
+
+    # The kernel. These four functions take the same arguments.
+    operands: str  # The arguments before the settings, as torch's schemas spell them.
+    results: int  # Any result after the first may be None.
+    launch: Callable[..., Any]
+    reference: Callable[..., Any]  # The same results in plain PyTorch, which autograd can follow.
+    allocate: Callable[..., Any]  # Empty results, laid out as `launch` lays them out.
+    fits: Callable[..., bool]  # False for tensors that would take the kernel outside their memory.
+
+    # The public function, if the op has one.
+    public_operands: str = ""
+    prepare: Any = None  # Checks the user's arguments, tensors first, and returns the public operands and the settings.
+    for_kernel: Any = None  # Turns what `prepare` returns into the kernel's arguments.
+    with_autograd: Any = None  # Takes what `prepare` returns, and calls the op's autograd.Function.
+    filters: slice = slice(0)  # The operands for which `with_autograd` has no gradient.
+
+
+def _define(name: str, operands: str, settings: Any, results: int) -> Any:
+    """An operator has the settings' fields as separate arguments."""
     kinds = {field: getattr(kind, "__forward_arg__", kind) for field, kind in settings.__annotations__.items()}
     numbers = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in kinds.items())
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     # A result's layout follows its input's, so a compiler must not change that.
     strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
     _library.define(f"{name}({operands}, {numbers}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag, strides))
@@ -44,18 +66,8 @@ def _gathered(flat: Sequence[Any], settings: Any) -> tuple[Any, ...]:
     return (*flat[:-count], settings(*flat[-count:]))
 
 
-def _needs_standard_ops() -> bool:
-    return bool(_compat.is_transforming() or (has_dispatch_mode() and (_library is None or _compat.is_exporting())))
-
-
-def _is_foreign(x: Tensor) -> bool:
-    """Such as a distributed tensor, which has rules for standard ops but not for ours."""
-    return _compat.intercepts_ops(x) and (_library is None or not type(x).__module__.startswith("torch._subclasses"))
-
-
-def _is_in_memory(x: Tensor) -> bool:
-    """Autograd can hand a backward pass tensors that are not, whatever the forward pass was given."""
-    return _compat.has_storage(x) and not _compat.is_negated(x) and not _compat.is_symbolic_zero(x)
+def _tensors(arguments: tuple[Any, ...]) -> list[Tensor]:
+    return [value for value in arguments if isinstance(value, Tensor)]
 
 
 def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
@@ -69,139 +81,94 @@ def _listed(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def kernel(
-    name: str,
-    operands: str,
-    settings: Any,
-    results: int,
-    launch: Function,
-    reference: Function,
-    allocate: Function,
-    fits: Callable[..., bool],
-) -> Function:
-    """Return a function for any device and without autograd, from three with the same arguments and `results`.
+def _run(op: Op, way: Way, arguments: tuple[Any, ...]) -> Any:
+    """Compute the kernel's results in the way that `route` has chosen."""
+    x = arguments[0]
+    if way is Way.OPERATOR:
+        made = getattr(torch.ops.fusedops, f"{op.name}_kernel").default(*arguments[:-1], *arguments[-1])
+        return made if op.results == 1 else tuple(None if t.dtype is torch.bool else t for t in made)
+    if way is Way.STANDARD_OPS:
+        with _compat.without_autocast(x):
+            return op.reference(*arguments)
+    # Callers explain bad arguments. This guards direct calls of an operator, and the tensors that autograd has saved.
+    tensors = _tensors(arguments)
+    if x.dtype not in _native.DTYPES or any(t.device != x.device for t in tensors) or not op.fits(*arguments):
+        raise ArgumentError(f"{op.name} got tensors that do not fit together. Call the op's function in fusedops.")
+    for tensor in tensors:
+        check_storage(tensor, f"each tensor of {op.name}")
+    if way is Way.KERNEL:
+        return op.launch(*arguments)
+    with torch.no_grad():  # Like a kernel's, these results have no gradient and a promised layout.
+        outputs = op.allocate(*arguments)
+        for output, value in zip(_listed(outputs), _listed(_run(op, Way.STANDARD_OPS, arguments))):
+            if output is not None:
+                output.copy_(value)
+    return outputs
 
-    `allocate` makes results just like those of `launch`. Results after the first may be None.
-    Callers explain bad arguments. `fits` only keeps a direct call of an operator from leaving its tensors' memory.
-    """
-    repeating = replayed(operands.count("Tensor"))
 
-    def compute(*arguments: Any) -> Any:
-        x = arguments[0]
-        if (
-            x.dtype not in _native.DTYPES
-            or any(t.device != x.device for t in arguments if isinstance(t, Tensor))
-            or not fits(*arguments)
-        ):
-            raise ArgumentError(f"{name} got tensors that do not fit together. Call the op's function in fusedops.")
-        for tensor in arguments:  # Autograd's saved tensors and gradients have met no other check.
-            if isinstance(tensor, Tensor):
-                check_storage(tensor, f"each tensor of {name}")
-        if _native.serves(x):
-            return launch(*arguments)
-        with torch.no_grad(), _compat.without_autocast(x):
-            outputs = allocate(*arguments)
-            for output, value in zip(_listed(outputs), _listed(reference(*arguments))):
-                if output is not None:
-                    output.copy_(value)
-        return outputs
+def kernel_entry(op: Op) -> Callable[..., Any]:
+    """A function of the kernel's arguments, for any device and without autograd."""
+    replayed = replay.replayed(op.operands.count("Tensor"))
 
-    def as_operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(*arguments: Any) -> Any:
+        return _run(op, report(route(_tensors(arguments))), arguments)
+
+    def operator_body(*arguments: Any) -> Any:
+        return _run(op, report(route(_tensors(arguments), in_operator=True)), arguments)
+
+    def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*flat: Any) -> Any:
-            made = function(*_gathered(flat, settings))
+            made = function(*_gathered(flat, op.settings))
+            if op.results == 1:
+                return made
             # An operator cannot return None, so an empty tensor of booleans stands for it.
-            return (
-                made
-                if results == 1
-                else tuple(flat[0].new_empty(0, dtype=torch.bool) if t is None else t for t in made)
-            )
+            return tuple(flat[0].new_empty(0, dtype=torch.bool) if t is None else t for t in made)
 
         return call
 
-    operator = None
     if _library is not None:
-        operator = _define(
-            name, operands, settings, "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        )
-        _library.impl(name, as_operator(repeating(compute)), "CompositeExplicitAutograd")
+        name = f"{op.name}_kernel"
+        operator = _define(name, op.operands, op.settings, op.results)
+        _library.impl(name, flattened(replayed(operator_body)), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(operator, as_operator(allocate), lib=_library)
-
-    def evaluate(*arguments: Any) -> Any:
-        if is_dynamo_tracing():
-            standard, hidden = operator is None or _compat.is_exporting(), True
-        else:
-            tensors = [value for value in arguments if isinstance(value, Tensor)]
-            hidden = bool(has_dispatch_mode()) or any(map(_compat.intercepts_ops, tensors))
-            standard = (
-                _needs_standard_ops()
-                or any(map(_is_foreign, tensors))
-                or not (hidden or all(map(_is_in_memory, tensors)))
-            )
-        if standard or (hidden and operator is None):
-            with _compat.without_autocast(arguments[0]):
-                return reference(*arguments)
-        if operator is None or not hidden:
-            return compute(*arguments)
-        made = operator(*arguments[:-1], *arguments[-1])
-        return made if results == 1 else tuple(None if t.dtype is torch.bool else t for t in made)
-
-    return cast(Function, repeating(evaluate))
+        torch.library.register_fake(operator, flattened(op.allocate), lib=_library)
+    return replayed(evaluate)
 
 
-def differentiable(
-    name: str,
-    operands: str,
-    settings: Any,
-    prepare: Callable[..., tuple[Any, ...]],
-    without_autograd: Callable[..., Tensor],
-    with_autograd: Callable[..., Tensor],
-    reference: Callable[..., Tensor],
-    filters: slice | None = None,
-) -> Callable[..., Tensor]:
-    """Return a function of `impl` and then the arguments of `prepare`, which autograd can follow.
+def public_entry(op: Op) -> Callable[..., Tensor]:
+    """A function of `impl` and then the arguments of `op.prepare`."""
+    tensors = op.public_operands.count("Tensor")
+    checked_settings = replay.Memo()  # For calls with a gradient, which cannot be replayed whole.
 
-    `prepare` takes the tensors first, checks everything, and returns the arguments of the other three.
-    `with_autograd` has no gradient for those in `filters`, so `reference` is used if one of them needs it.
-    """
-    tensors = operands.count("Tensor")
+    def routed(prepared: tuple[Any, ...], impl: str = "cuda") -> Any:
+        way = report(route(_tensors(prepared), impl=impl, trains_filter=_needs_gradient(prepared[op.filters])))
+        if way is Way.OPERATOR and is_dynamo_tracing():
+            # The compiler's front end sees this one operator. Its back end traces through it, and through its gradient.
+            return getattr(torch.ops.fusedops, op.name).default(*prepared[:-1], *prepared[-1])
+        if way in (Way.KERNEL, Way.OPERATOR) and _needs_gradient(prepared[:tensors]):
+            return op.with_autograd(*prepared)
+        return _listed(_run(op, Way.STANDARD_OPS if way is Way.REFERENCE else way, op.for_kernel(*prepared)))[0]
 
-    def in_standard_ops(arguments: tuple[Any, ...]) -> Tensor:
-        with _compat.without_autocast(arguments[0]):
-            return reference(*arguments)
+    without_gradient = replay.replayed(tensors, op.prepare)(routed)
 
-    def choose(arguments: tuple[Any, ...], watched: object = True) -> Tensor:
-        x = arguments[0]
-        if (watched and _needs_standard_ops()) or (type(x) is not Tensor and _is_foreign(x)) or not _native.serves(x):
-            return in_standard_ops(arguments)
-        if not _needs_gradient(arguments[:tensors]):
-            return without_autograd(*arguments)
-        if filters and _needs_gradient(arguments[filters]):
-            return in_standard_ops(arguments)
-        return with_autograd(*arguments)
+    def call(impl: str, *given: Any) -> Any:
+        if impl != "cuda" or is_dynamo_tracing():
+            if impl not in ("cuda", "ref"):
+                raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
+            return routed(op.prepare(*given), impl)
+        if not _needs_gradient(given[:tensors]):
+            return without_gradient(*given)
+        signature = None if is_watched() or _needs_gradient(given[op.filters]) else replay.signature(given)
+        settings = checked_settings.get(signature)
+        if settings is not None:
+            return op.with_autograd(*given[:tensors], *settings)
+        prepared = op.prepare(*given)
+        unchanged = all(first is second for first, second in zip(given[:tensors], prepared))
+        if signature and unchanged and not _tensors(given[tensors:]) and _native.serves(given[0]):
+            checked_settings.keep(signature, prepared[tensors:])
+        return routed(prepared)
 
-    checked = remembered(prepare, tensors)
-
-    def eager(*given: Any) -> Tensor:
-        return choose(prepare(*given)) if is_watched() else choose(checked(given), False)
-
-    replaying = replayed(tensors)(eager)
-
-    operator = None
     if _library is not None:
-        # The compiler's front end sees this one operator. Its back end traces through it, and through its gradient.
-        operator = _define(name, operands, settings, "Tensor")
-        _library.impl(name, lambda *flat: choose(_gathered(flat, settings)), "CompositeImplicitAutograd")
-
-    def call(impl: str, *given: Any) -> Tensor:
-        if impl == "cuda" and not is_dynamo_tracing():
-            return eager(*given) if _needs_gradient(given[:tensors]) else replaying(*given)
-        if impl not in ("cuda", "ref"):
-            raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
-        arguments = prepare(*given)
-        if impl == "ref" or operator is None or _compat.is_exporting():
-            return in_standard_ops(arguments)
-        y: Tensor = operator(*arguments[:-1], *arguments[-1])
-        return y
-
+        _define(op.name, op.public_operands, op.settings, 1)
+        _library.impl(op.name, lambda *flat: routed(_gathered(flat, op.settings)), "CompositeImplicitAutograd")
     return call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from fusedops.ops.arguments import (
     widen,
 )
 from fusedops.ops.dispatch import Extent, Results
+from fusedops.ops.routes import Way, report, route
 
 
 class Settings(NamedTuple):
@@ -134,7 +135,7 @@ def _activation_twin(scaled: Tensor, signs: Tensor | None, write: bool, s: Setti
 def activate_in_place(t: Tensor, signs: Tensor | None, write: bool, s: Settings) -> Tensor | None:
     """Apply gain, slope and clamp to an upsampled image, or the slopes in `signs`. Returns the states if `write`."""
     check_writable(t, "x")
-    if t.numel() == 0 or not _native.serves(t):
+    if t.numel() == 0 or report(route([t], in_operator=True)) is not Way.KERNEL:
         result, written = _activation_twin(widen(t) * s.gain, signs, write, s)
         t.copy_(result)
         return written
@@ -200,13 +201,6 @@ def _twin(
     return upfirdn2d.reference(t, fd, s.downsampling()).to(x.dtype), written
 
 
-_OPERANDS = "Tensor x, Tensor? fu, Tensor? fd, Tensor? b"
-# Reads `signs` if given, or returns new ones if `write`.
-evaluate = dispatch.kernel(
-    "filtered_lrelu_kernel", f"{_OPERANDS}, Tensor? signs, bool write", Settings, 2, _launch, _twin, _allocate, _fits
-)
-
-
 def _transpose(s: Settings, fu: Tensor | None, fd: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Settings:
     """Given the states, the op is linear in x. Its transpose is the same op with the filters swapped, and these."""
     (up_width, up_height), (down_width, down_height) = filter_size(fu), filter_size(fd)
@@ -257,14 +251,6 @@ def _recorded(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None,
     return y
 
 
-def _forward(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
-    return evaluate(x, fu, fd, b, None, False, s)[0]
-
-
-def _widened(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
-    return _twin(x, fu, fd, b, None, False, s)[0]
-
-
 def make_settings(
     up: int, down: int, padding: IntOrInts, gain: float, slope: float, clamp: float | None, flip_filter: bool
 ) -> Settings:
@@ -282,9 +268,24 @@ def _prepare(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, 
     return x, as_filter(fu, "fu", x), as_filter(fd, "fd", x), None if b is None else as_bias(b, x, 1), s
 
 
-_dispatch = dispatch.differentiable(
-    "filtered_lrelu", _OPERANDS, Settings, _prepare, _forward, _recorded, _widened, slice(1, 3)
+_OP = dispatch.Op(
+    "filtered_lrelu",
+    Settings,
+    # The kernel reads `signs` if they are given, or returns new ones if `write`.
+    operands="Tensor x, Tensor? fu, Tensor? fd, Tensor? b, Tensor? signs, bool write",
+    results=2,
+    launch=_launch,
+    reference=_twin,
+    allocate=_allocate,
+    fits=_fits,
+    public_operands="Tensor x, Tensor? fu, Tensor? fd, Tensor? b",
+    prepare=_prepare,
+    for_kernel=lambda x, fu, fd, b, s: (x, fu, fd, b, None, False, s),
+    with_autograd=_recorded,
+    filters=slice(1, 3),
 )
+evaluate: Callable[..., Results] = dispatch.kernel_entry(_OP)
+_dispatch = dispatch.public_entry(_OP)
 
 
 def filtered_lrelu(

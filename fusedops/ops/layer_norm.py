@@ -145,23 +145,6 @@ def _fits_backward(
     return per_row and dy.shape == z.shape and _fits(z, w, b, None, s)
 
 
-_OPERANDS = "Tensor x, Tensor? w, Tensor? b"
-_BACKWARD_OPERANDS = "Tensor dy, Tensor z, Tensor? mean, Tensor invvar, Tensor? w, Tensor? b"
-forward = dispatch.kernel(
-    "norm_kernel", f"{_OPERANDS}, ScalarType dtype", Settings, 3, _launch, reference, _allocate, _fits
-)
-backward = dispatch.kernel(
-    "norm_backward_kernel",
-    _BACKWARD_OPERANDS,
-    Settings,
-    3,
-    _launch_backward,
-    backward_reference,
-    _allocate_gradients,
-    _fits_backward,
-)
-
-
 class _Normalise(torch.autograd.Function):
     """invvar is an output so that a second derivative can reach x through it when x itself is not kept."""
 
@@ -197,14 +180,34 @@ def _prepare(
     return x, w, b, Settings(check(x, shape, w, b), float(eps), rms, bool(from_output))
 
 
-_dispatch = dispatch.differentiable(
+_OP = dispatch.Op(
     "norm",
-    _OPERANDS,
     Settings,
-    _prepare,
-    lambda x, w, b, s: forward(x, w, b, x.dtype, s)[0],
-    lambda *arguments: _apply(*arguments)[0],
-    lambda x, w, b, s: reference(x, w, b, x.dtype, s)[0],
+    operands="Tensor x, Tensor? w, Tensor? b, ScalarType dtype",
+    results=3,
+    launch=_launch,
+    reference=reference,
+    allocate=_allocate,
+    fits=_fits,
+    public_operands="Tensor x, Tensor? w, Tensor? b",
+    prepare=_prepare,
+    for_kernel=lambda x, w, b, s: (x, w, b, x.dtype, s),
+    with_autograd=lambda *arguments: _apply(*arguments)[0],
+)
+_BACKWARD_OP = dispatch.Op(
+    "norm_backward",
+    Settings,
+    operands="Tensor dy, Tensor z, Tensor? mean, Tensor invvar, Tensor? w, Tensor? b",
+    results=3,
+    launch=_launch_backward,
+    reference=backward_reference,
+    allocate=_allocate_gradients,
+    fits=_fits_backward,
+)
+forward, backward, _dispatch = (
+    dispatch.kernel_entry(_OP),
+    dispatch.kernel_entry(_BACKWARD_OP),
+    dispatch.public_entry(_OP),
 )
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Dict, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,23 +23,36 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MAX_PLANS = 4096
 
 
-# For each function, by signature: a plan as csrc/binding/replay.h describes it.
-_plans: list[dict[bytes, Any]] = []
+class Memo(Dict[Any, Any]):
+    """What is known of one function's calls, by signature. It is emptied when full, so it never grows without bound."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _memos.append(self)
+
+    def keep(self, signature: bytes, value: object) -> None:
+        if len(self) >= _MAX_PLANS:
+            self.clear()
+        self[signature] = value
+
+
+_memos: list[Memo] = []
 
 
 def forget() -> None:
-    for plans in _plans:
-        plans.clear()
+    for memo in _memos:
+        memo.clear()
 
 
-def _keep(plans: dict[bytes, Any], signature: bytes, plan: object) -> None:
-    if len(plans) >= _MAX_PLANS:
-        plans.clear()
-    plans[signature] = plan
+def signature(arguments: tuple[Any, ...]) -> bytes | None:
+    """The shapes, strides, dtypes, devices and numbers of a call. None unless all are plain tensors or numbers."""
+    found: bytes | None = _native.repeat({}, arguments, None, None)
+    return found
 
 
 def workspace(x: Tensor, size: int) -> Tensor:
-    """Bytes for a launch to work in. The mark tells them from a copy that Python has filled."""
+    """Scratch memory for a launch. `is_workspace` tells the recorder that a replay may allocate it afresh, since
+    nothing was written to it."""
     tensor = x.new_empty(size, dtype=torch.uint8)
     vars(tensor)["is_workspace"] = True
     return tensor
@@ -72,70 +85,50 @@ def _make_plan(
     return recording, tuple(_allocator(x, tensor) for tensor in fresh), pattern if isinstance(returned, tuple) else None
 
 
-def _record(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, tuple[object, ...] | None]:
-    """Make the call. Returns its results and its plan."""
-    thread, launches = threading.get_ident(), []
+class _Recorder:
+    """Collects this thread's launches. It keeps their tensors alive, so that no address is used twice."""
 
-    def listen(launcher: str, fields: tuple[Any, ...]) -> None:
-        if threading.get_ident() == thread:
-            launches.append((launcher, fields))  # Keeps the tensors, so that no address is used twice.
+    def __enter__(self) -> list[tuple[str, tuple[Any, ...]]]:
+        self._thread = threading.get_ident()
+        self._launches: list[tuple[str, tuple[Any, ...]]] = []
+        _native.listeners.append(self._listen)
+        return self._launches
 
-    _native.listeners.append(listen)
-    try:
-        returned = function(*arguments)
-    finally:
-        _native.listeners.remove(listen)
-    return returned, _make_plan(arguments, *launches[0], returned) if len(launches) == 1 else None
+    def _listen(self, launcher: str, fields: tuple[Any, ...]) -> None:
+        if threading.get_ident() == self._thread:
+            self._launches.append((launcher, fields))
 
-
-def _has_number_in_tensor(arguments: tuple[Any, ...], tensors: int) -> bool:
-    """Such as a gain given as a tensor. A signature does not hold its value."""
-    return any(isinstance(value, Tensor) for value in arguments[tensors:])
+    def __exit__(self, *_: object) -> None:
+        _native.listeners.remove(self._listen)
 
 
-def replayed(tensors: int) -> Callable[[Function], Function]:
+def replayed(tensors: int, prepare: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     """For a function of `tensors` tensors and then numbers, that returns a new tensor or a tuple with new tensors.
 
     It must not read its tensors' values, or write into a result other than by launching. A call is repeated only if it
     made one launch, on nothing but its arguments, results and workspace: so never one that had to copy something.
+    If `prepare` is given, it takes the arguments, and the function takes its result.
     """
-    return functools.partial(_replayed, tensors)
+    return functools.partial(_replayed, tensors, prepare)
 
 
-def _replayed(tensors: int, function: Function) -> Function:
-    plans: dict[bytes, tuple[object, ...] | None] = {}
-    _plans.append(plans)
+def _replayed(tensors: int, prepare: Callable[..., Any] | None, function: Function) -> Function:
+    plans = Memo()  # Each as csrc/binding/replay.h describes it, or None for a call that cannot be repeated.
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_dynamo_tracing() or _native.listeners or is_watched():
-            return function(*arguments)
-        answer = _native.repeat(plans, arguments, _native.current_device, _native.raw_stream)
-        if type(answer) is not bytes:
-            return function(*arguments) if answer is None else answer
-        if _has_number_in_tensor(arguments, tensors):
-            return function(*arguments)
-        returned, plan = _record(function, arguments)
-        _keep(plans, answer, plan)
+        answer = None
+        if not (is_dynamo_tracing() or _native.listeners or is_watched()):
+            answer = _native.repeat(plans, arguments, _native.current_device, _native.raw_stream)
+            if answer is not None and type(answer) is not bytes:
+                return answer
+        given = arguments if prepare is None else (prepare(*arguments),)
+        # A signature does not hold the value of a number that was given as a tensor.
+        if answer is None or any(isinstance(value, Tensor) for value in arguments[tensors:]):
+            return function(*given)
+        with _Recorder() as launches:
+            returned = function(*given)
+        plans.keep(answer, _make_plan(arguments, *launches[0], returned) if len(launches) == 1 else None)
         return returned
 
     return cast(Function, call)
-
-
-def remembered(prepare: Callable[..., tuple[Any, ...]], tensors: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """For a function that checks its arguments, and returns the first `tensors` of them followed by numbers."""
-    numbers: dict[bytes, tuple[Any, ...]] = {}
-    _plans.append(numbers)
-
-    def call(given: tuple[Any, ...]) -> tuple[Any, ...]:
-        signature = _native.repeat({}, given, None, None)
-        known = numbers.get(signature)
-        if known is not None:
-            return given[:tensors] + known
-        prepared = prepare(*given)
-        unchanged = all(map(operator.is_, given[:tensors], prepared))
-        if signature is not None and unchanged and not _has_number_in_tensor(given, tensors):
-            _keep(numbers, signature, prepared[tensors:])
-        return prepared
-
-    return call

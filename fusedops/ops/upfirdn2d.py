@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -163,18 +163,6 @@ def _widened(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return reference(widen(x), f, r).to(x.dtype)
 
 
-evaluate = dispatch.kernel(
-    "upfirdn2d_kernel",
-    "Tensor x, Tensor? f",
-    Resampling,
-    1,
-    _launch,
-    _widened,
-    _allocate,
-    lambda x, f, _: is_parameter(f, x),
-)
-
-
 def _transpose(r: Resampling, f: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Resampling:
     """The op is linear in x, and its transpose is the same op with these arguments."""
     filter_width, filter_height = filter_size(f)
@@ -218,9 +206,23 @@ def _prepare(
     return x, as_filter(f, "the filter", x), r
 
 
-_dispatch = dispatch.differentiable(
-    "upfirdn2d", "Tensor x, Tensor? f", Resampling, _prepare, evaluate, bare_apply(_Upfirdn2d), _widened, slice(1, 2)
+_OP = dispatch.Op(
+    "upfirdn2d",
+    Resampling,
+    operands="Tensor x, Tensor? f",
+    results=1,
+    launch=_launch,
+    reference=_widened,
+    allocate=_allocate,
+    fits=lambda x, f, _: is_parameter(f, x),
+    public_operands="Tensor x, Tensor? f",
+    prepare=_prepare,
+    for_kernel=lambda *arguments: arguments,
+    with_autograd=bare_apply(_Upfirdn2d),
+    filters=slice(1, 2),
 )
+evaluate: Callable[..., Tensor] = dispatch.kernel_entry(_OP)
+_dispatch = dispatch.public_entry(_OP)
 
 
 def upfirdn2d(

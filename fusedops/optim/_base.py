@@ -8,9 +8,8 @@ from typing import Any, Callable, Dict, Hashable, Iterable
 import torch
 from torch import Tensor
 
-from fusedops import _native
 from fusedops._compat import bump_versions, is_capturing
-from fusedops.ops.arguments import check_writable, widen
+from fusedops.ops.arguments import DTYPES, check_writable, widen
 from fusedops.ops.multi_tensor.rules import Moments
 
 Group = Dict[str, Any]
@@ -111,7 +110,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group, _ in work:
             self._check_group(group)
         for p in trained:  # Before any group is stepped.
-            if p.grad.is_sparse or p.dtype not in _native.DTYPES:
+            if p.grad.is_sparse or p.dtype not in DTYPES:
                 found = "a sparse gradient" if p.grad.is_sparse else f"a {p.dtype} parameter"
                 raise RuntimeError(
                     f"{type(self).__name__} needs dense real tensors, got {found}. Use torch.optim for it."

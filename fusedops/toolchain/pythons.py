@@ -6,17 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from fusedops.toolchain import conda
+from fusedops.toolchain.cache import cached
+from fusedops.toolchain.commands import run
+
 NEEDED = (3, 11)
-RATTLER = "py-rattler<=0.30.0"  # It installs conda-forge's packages. pip takes the last release for its Python.
-_RATTLER_NEEDS = (3, 8)
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusedops"
-    return Path(os.environ.get("FUSEDOPS_CACHE") or default).absolute()
 
 
 def _on_path(oldest: tuple[int, int]) -> str | None:
@@ -32,25 +28,21 @@ def _conda() -> str | None:
 
 
 def can_provide() -> bool:
-    return bool(sys.version_info >= _RATTLER_NEEDS or _conda() or _on_path(_RATTLER_NEEDS))
+    return bool(sys.version_info >= conda.RATTLER_NEEDS or _conda() or _on_path(conda.RATTLER_NEEDS))
 
 
-def provide(installer: Path) -> str | None:
-    """A Python on PATH, or else one from conda-forge, in the cache. `installer` is the script that uses py-rattler."""
+def provide() -> str | None:
+    """A Python on PATH, or else one from conda-forge."""
     found = _on_path(NEEDED)
     if found or not can_provide():
         return found
-    prefix, specs = cache_root() / "python-for-scripts", ["python={}.{}".format(*NEEDED), "pip"]
-    if not (prefix / ".complete").exists():
-        print(f"==> Setting up a newer Python for the build scripts in {prefix}", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        helper = sys.executable if sys.version_info >= _RATTLER_NEEDS else _on_path(_RATTLER_NEEDS)
+    specs = ("python={}.{}".format(*NEEDED), "pip")
+
+    def make(prefix: Path) -> None:
+        helper = sys.executable if sys.version_info >= conda.RATTLER_NEEDS else _on_path(conda.RATTLER_NEEDS)
         if helper is None:
-            subprocess.check_call([str(_conda()), "create", "-y", "-p", str(prefix), "-c", "conda-forge", *specs])
+            run(str(_conda()), "create", "-y", "-p", prefix, "-c", "conda-forge", *specs)
         else:
-            with tempfile.TemporaryDirectory() as packages:
-                subprocess.check_call([helper, "-m", "pip", "install", "-q", "--target", packages, RATTLER])
-                variables = {**os.environ, "PYTHONPATH": packages}
-                subprocess.check_call([helper, str(installer), str(prefix), *specs], env=variables)
-        (prefix / ".complete").touch()
-    return str(prefix / ("python.exe" if sys.platform == "win32" else "bin/python"))
+            conda.install_packages(prefix, specs, helper)
+
+    return str(cached("python-for-scripts", specs, make) / ("python.exe" if sys.platform == "win32" else "bin/python"))

@@ -1,6 +1,7 @@
 import pytest
 
-from buildsys import BuildError, architectures
+from fusedops.toolchain import architectures
+from fusedops.toolchain.errors import BuildError
 
 SUPPORTED = ["7.5", "8.0", "8.6", "9.0", "10.0"]
 

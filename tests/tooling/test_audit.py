@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from buildsys import matrix
-from ci import audit, targets
+from ci import audit
+from fusedops.toolchain import targets
+from fusedops.toolchain.lines import LINES
 
 BUILT = Path(os.environ.get("FUSEDOPS_TEST_WHEEL", ""))
-TARGET = targets.Target(matrix.LINES["cu121"], "linux-x86_64")
+TARGET = targets.Target(LINES["cu121"], "linux-x86_64")
 
 pytestmark = pytest.mark.skipif("_cu121-" not in BUILT.name, reason="needs the cu121 wheel from ci/run_tests.py")
 

@@ -6,11 +6,15 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from buildsys import ROOT, BuildError, extension, matrix, toolkit, version
-from ci import environments, targets, toolchain
+from buildsys import ROOT, extension, objects, version
+from ci import environments
+from fusedops.toolchain import cache, compilers, conda, targets, toolkit
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import LINES
 from tests.helpers import output_of, python
 
 BUILD = ("-m", "build", "--no-isolation")
@@ -18,7 +22,7 @@ BUILD = ("-m", "build", "--no-isolation")
 
 @pytest.fixture
 def pinned(monkeypatch):
-    variables = toolchain.prepare(targets.native_target(matrix.LINES["cu121"]))
+    variables = compilers.prepare(targets.native_target(LINES["cu121"]))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     return variables
@@ -152,10 +156,10 @@ def test_a_failed_download_is_tried_three_times(tmp_path, monkeypatch):
         attempts.append(command)
         raise SystemExit("no network")
 
-    monkeypatch.setattr(environments, "cached", lambda *_: tmp_path)
-    monkeypatch.setattr(environments, "run", failing)
+    monkeypatch.setattr(conda, "cached", lambda *_: tmp_path)
+    monkeypatch.setattr(conda, "run", failing)
     with pytest.raises(SystemExit, match="no network"):
-        environments.install_conda_packages(tmp_path / "prefix", ["gxx"])
+        conda.install_packages(tmp_path / "prefix", ["gxx"])
     assert len(attempts) == 3
 
 
@@ -167,7 +171,33 @@ def test_an_interrupted_setup_starts_again(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        environments.cached("tool", 1, interrupted)
-    folder = environments.cached("tool", 1, lambda folder: folder.mkdir())
+        cache.cached("tool", 1, interrupted)
+    folder = cache.cached("tool", 1, lambda folder: folder.mkdir())
     assert not (folder / "half").exists()
-    assert environments.cached("tool", 1, interrupted) == folder
+    assert cache.cached("tool", 1, interrupted) == folder
+
+
+def test_an_edit_recompiles_only_the_files_that_it_reaches(checkout, tmp_path, monkeypatch):
+    def compile_all(sources):
+        compiled.extend(Path(name).name for name in sources)
+        return sources  # Any file will do as the object.
+
+    def rebuilt_after_editing(name):
+        with (checkout / name).open("a") as file:
+            file.write("\n")
+        compiled.clear()
+        assert len(objects.caching(compile_all, checkout / "csrc", "flags")(sources)) == len(sources)
+        return compiled
+
+    monkeypatch.setenv("FUSEDOPS_OBJECTS", str(tmp_path / "objects"))
+    compiled, sources = [], sorted(map(str, checkout.glob("csrc/*/*.cu")))
+    assert len(rebuilt_after_editing("README.md")) == len(sources)
+    assert rebuilt_after_editing("fusedops/nn.py") == []
+    assert rebuilt_after_editing("csrc/upfirdn2d/planar.cu") == ["planar.cu"]
+    assert rebuilt_after_editing("csrc/layer_norm/rows.cuh") == ["backward.cu", "forward.cu"]
+
+
+def test_a_development_build_has_a_version_that_no_release_accepts(monkeypatch):
+    release = version()
+    monkeypatch.setenv("FUSEDOPS_DEVELOPMENT", "8.6 9.0+PTX")
+    assert version() == f"{release}+dev.86.90.ptx"

@@ -6,8 +6,10 @@ import pytest
 import yaml
 from cibuildwheel.options import CommandLineArguments, Options
 
-from buildsys import ROOT, architectures, matrix, version
-from ci import container, targets
+from buildsys import ROOT, version
+from ci import container
+from fusedops.toolchain import architectures, targets
+from fusedops.toolchain.lines import LINES
 from tests.helpers import output_of, python
 
 RELEASE = ROOT / "ci" / "release.py"
@@ -24,7 +26,7 @@ def test_the_plan_covers_the_matrix():
     outputs = plan(f"refs/tags/v{version()}")
     assert outputs == plan("refs/heads/main")
     assert set(outputs) == set(WORKFLOW["jobs"]["plan"]["outputs"])
-    cells = {(line, platform) for line in matrix.LINES for platform in ("linux-x86_64", "windows-x64")}
+    cells = {(line, platform) for line in LINES for platform in ("linux-x86_64", "windows-x64")}
     cells |= {("cu128", "linux-aarch64"), ("cu130", "linux-aarch64"), ("pure", "any")}
     assert {(build["line"], build["platform"]) for build in outputs["builds"]} == cells
     assert len(outputs["tests"]) == 2 * len(cells)
@@ -103,7 +105,7 @@ def test_no_container_engine_is_explained(tmp_path):
     assert "needs Docker or Podman, and neither is on PATH" in result.stderr
 
 
-@pytest.mark.parametrize("line", matrix.LINES.values(), ids=matrix.LINES)
+@pytest.mark.parametrize("line", LINES.values(), ids=LINES)
 def test_the_table_in_the_docs_is_the_matrix(line):
     wanted = architectures.parse(line.architectures)
     platforms = [

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops._compat import has_dispatch_mode, intercepts_ops, is_dynamo_tracing, storage_bytes
+from fusedops._compat import intercepts_ops, is_dynamo_tracing, storage_bytes
 from fusedops.ops.arguments import (
     ArgumentError,
     ArgumentTypeError,
@@ -27,6 +27,7 @@ from fusedops.ops.arguments import (
     widen,
 )
 from fusedops.ops.multi_tensor import rules
+from fusedops.ops.routes import Way, report, route
 
 Lists = Sequence[Sequence[Tensor]]
 Table = Tuple[bytes, int, bool]  # As `tabulate` in csrc/binding/tensors.h describes it.
@@ -192,8 +193,7 @@ def apply(rule: rules.Rule, lists: Lists, flag: Tensor | None = None, skip: Tens
     first = lists[0][0]
     _check_flag(flag, first.device)
     _check_flag(skip, first.device)
-    # A compiler, or anything else that watches torch's ops, would miss a launch.
-    served = not is_dynamo_tracing() and not has_dispatch_mode() and _native.serves(first)
+    served = report(route([first])) is Way.KERNEL  # The rules have no operator, so every other way is plain PyTorch.
     if served and table and not table[2]:
         return _launch(rule, lists, table, flag, skip)
     written = rules.written(rule, len(lists))

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from fusedops import optim
-from tests import optimizer_twins
 from tests.helpers import LAYOUTS, TOLERANCE, random
+from tests.optim import twins as optimizer_twins
 
 COMMON = {"lr": [0.0, 0.03, 0.1], "weight_decay": [0.0, 0.2]}
 MOMENTS = {**COMMON, "betas": [(0.9, 0.999), (0.0, 0.9)], "eps": [1e-2, 0.1]}

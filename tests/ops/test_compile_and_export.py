@@ -9,7 +9,7 @@ from torch.jit._trace import trace  # torch 2.16 has dropped the public name.
 import fusedops
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, upfirdn2d
 from tests.helpers import assert_close, needs_torch, output_of
-from tests.networks import OPS, Layer, assert_same_outcome, every_op, image, make_layer
+from tests.ops.networks import OPS, Layer, assert_same_outcome, every_op, image, make_layer
 
 pytestmark = pytest.mark.heavy
 

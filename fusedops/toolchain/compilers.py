@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from pathlib import Path, PurePath
 
-from buildsys import BuildError, matrix, toolkit
-from ci import environments
-from ci.targets import Target
+from fusedops.toolchain import cache, conda, toolkit
+from fusedops.toolchain.commands import quoted
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import LINES, Line
+from fusedops.toolchain.targets import Target
 
 
 def specs(target: Target) -> list[str]:
@@ -24,7 +25,7 @@ def specs(target: Target) -> list[str]:
 
 
 def install(target: Target, prefix: Path) -> None:
-    environments.install_conda_packages(prefix, specs(target))
+    conda.install_packages(prefix, specs(target))
     # conda's gcc adds its own folder as an RPATH. Removing that afterwards would leave the path's text in the binary.
     for file in prefix.glob("lib/gcc/*/*/specs"):
         text = re.sub(rf"-rpath {re.escape(str(prefix))}/lib", "", file.read_text(encoding="utf-8"))
@@ -34,7 +35,7 @@ def install(target: Target, prefix: Path) -> None:
 
 def variables(target: Target, prefix: PurePath) -> dict[str, str]:
     gcc, gxx = (str(prefix / "bin" / f"{target.processor}-conda-linux-gnu-{name}") for name in ("gcc", "g++"))
-    link = shlex.join([gxx, "-shared"])
+    link = quoted([gxx, "-shared"])
     return {
         "TORCH_CUDA_ARCH_LIST": target.line.architectures,
         "FUSEDOPS_PURE": "0",
@@ -45,7 +46,7 @@ def variables(target: Target, prefix: PurePath) -> dict[str, str]:
     }
 
 
-def _require_installed_toolkit(line: matrix.Line) -> None:
+def _require_installed_toolkit(line: Line) -> None:
     nvcc, version = toolkit.find_nvcc()
     if not version.startswith("{}.{}.".format(*line.release)):
         raise BuildError(
@@ -60,12 +61,12 @@ def prepare(target: Target) -> dict[str, str]:
         _require_installed_toolkit(target.line)
     if not target.is_linux:
         return {"TORCH_CUDA_ARCH_LIST": target.line.architectures, "FUSEDOPS_PURE": "0", "DISTUTILS_USE_SDK": "1"}
-    if re.search(r"[^\w@%+=,./-]", str(environments.cache_root())):
+    if re.search(r"[^\w@%+=,./-]", str(cache.cache_root())):
         raise BuildError(
-            f"the cache is {environments.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
+            f"the cache is {cache.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
             "set FUSEDOPS_CACHE to a plainer folder.",
         )
-    prefix = environments.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(target, folder))
+    prefix = cache.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(target, folder))
     return variables(target, prefix)
 
 
@@ -73,6 +74,6 @@ def cuobjdump(target: Target) -> Path:
     """One that knows the line's architectures: each release forgets old ones, and cannot know later ones."""
     if sys.platform == "win32":
         return Path(os.environ["CUDA_PATH"], "bin", "cuobjdump.exe")
-    packaged = (line for line in matrix.LINES.values() if line.nvcc_package and line.release >= target.line.release)
+    packaged = (line for line in LINES.values() if line.nvcc_package and line.release >= target.line.release)
     version = "{}.{}".format(*min(line.release for line in packaged))
-    return environments.conda_prefix(f"cuobjdump-{version}", f"cuda-cuobjdump={version}") / "bin" / "cuobjdump"
+    return conda.prefix_with(f"cuobjdump-{version}", f"cuda-cuobjdump={version}") / "bin" / "cuobjdump"

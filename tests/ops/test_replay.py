@@ -11,7 +11,7 @@ from fusedops.dropin import nvidia
 from fusedops.dropin.apex_modules import amp_c
 from fusedops.ops import replay
 from tests.helpers import LAYOUTS, assert_close, python_objects, random
-from tests.networks import OPS, Layer, image, make_layer, outcome
+from tests.ops.networks import OPS, Layer, image, make_layer, outcome
 
 ABSENT = torch.empty(0)
 
@@ -29,7 +29,7 @@ def place(request, kernel_device):
 def test_a_repeat_equals_a_first_call(place, name):
     layer = make_layer(name, place)
     outcome(layer, layer, image(place))
-    assert any(plan for plans in replay._plans for plan in plans.values())
+    assert any(plan for plans in replay._memos for plan in plans.values())
     x = image(place)
     layer.b.data.add_(1), layer.f.mul_(2), layer.blur.mul_(3)
     repeated = outcome(layer, layer, x)
@@ -79,7 +79,7 @@ def test_plans_do_not_pile_up(place, monkeypatch):
     monkeypatch.setattr(replay, "_MAX_PLANS", 5)
     for gain in range(2, 20):
         assert fusedops.bias_act(torch.ones(1, device=place), gain=gain).item() == gain
-    assert 0 < max(map(len, replay._plans)) <= 5
+    assert 0 < max(map(len, replay._memos)) <= 5
 
 
 @pytest.mark.heavy  # Under a sanitizer, Python's count grows with every launch.

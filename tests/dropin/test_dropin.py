@@ -7,7 +7,8 @@ from types import ModuleType
 
 import pytest
 
-from fusedops.dropin import PREBUILT_NAMES, loaders, recognition, repairs, sources
+from fusedops import cli, prebuilt
+from fusedops.dropin import PREBUILT_NAMES, loaders, repairs, sources
 from tests import repositories
 from tests.helpers import RUN, output_of, python
 
@@ -96,7 +97,7 @@ def test_the_digest_ignores_only_presentation(text):
 @pytest.fixture
 def load(tmp_path, monkeypatch, known_sources):
     """torch's loader, patched, in a made-up checkout. The real build is replaced by the word "compiled"."""
-    monkeypatch.setattr(recognition, "_refused", set())
+    monkeypatch.setattr(loaders, "_refused", set())
     monkeypatch.setattr(repairs, "start", lambda known: None)
     monkeypatch.setitem(sys.modules, "bias_act_plugin", None)
     monkeypatch.chdir(repositories.make(tmp_path) / "torch_utils" / "ops")
@@ -129,6 +130,16 @@ def test_an_added_source_is_a_modification(load):
 def test_unknown_extensions_build_as_before(load):
     assert load("nvdiffrast", ["rasterize.cu"]) == "compiled"
     assert load(name="fused", sources="someone_elses.cpp") == "compiled"
+
+
+def test_another_provider_serves_the_drop_in_and_scan(load, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(prebuilt, "_providers", list(prebuilt._providers))
+    prebuilt.register(lambda request: prebuilt.Offer(lambda: ModuleType(f"other {request.name}")))
+    assert load("nvdiffrast", ["rasterize.cu"]).__name__ == "other nvdiffrast"
+    assert load(*BIAS_ACT).__name__ == "bias_act_plugin"  # Ours come first.
+    (tmp_path / "render.py").write_text("get_plugin('nvdiffrast', ['rasterize.cu'])")
+    assert cli.main(["scan", str(tmp_path)]) == 0
+    assert "served nvdiffrast" in " ".join(capsys.readouterr().out.replace("not served", "").split())
 
 
 def test_windows_is_answered_before_the_search_for_cl_exe(tmp_path):

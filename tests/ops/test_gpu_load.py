@@ -7,7 +7,7 @@ import torch
 
 import fusedops
 from tests.helpers import python_objects
-from tests.networks import OPS, Layer, every_op, image
+from tests.ops.networks import OPS, Layer, every_op, image
 
 pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
 

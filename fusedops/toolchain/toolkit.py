@@ -12,8 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from buildsys import PURE_SWITCH, BuildError, architectures, matrix
+from fusedops.toolchain import architectures, lines
+from fusedops.toolchain.errors import BuildError
 
+PURE_SWITCH = "FUSEDOPS_PURE"
 DEFAULT_HOME = Path("/usr/local/cuda")
 _MANAGED = "run `python ci/build_wheel.py LINE`, which brings its own toolchain"
 
@@ -134,7 +136,7 @@ def find_working() -> Toolkit:
     nvcc, version = find_nvcc()
     major, minor, _ = map(int, version.split("."))
     release, description = (major, minor), f"nvcc {version} ({nvcc})"
-    line = matrix.nearest_line(release)
+    line = lines.nearest_line(release)
     if release < line.release:
         raise BuildError(f"{description} is too old.", f"use CUDA {line.toolkit} or later, or {_MANAGED}.")
 

@@ -11,6 +11,7 @@ import torch
 
 import fusedops
 from fusedops import _build_info, _native
+from fusedops.ops import routes
 
 CUDA_TENSOR = SimpleNamespace(is_cuda=True, get_device=lambda: 0)
 CU121 = _build_info.BuildInfo("cu121", "12.1.105", ["5.0", "9.0"], ["9.0"])
@@ -19,8 +20,10 @@ CU121 = _build_info.BuildInfo("cu121", "12.1.105", ["5.0", "9.0"], ["9.0"])
 @pytest.fixture
 def pretend(monkeypatch):
     def install(info, binary):
-        for name, fresh in {"_binary": None, "_architectures": {}, "_obstacles": {}, "_reported": set()}.items():
-            monkeypatch.setattr(_native, name, fresh)
+        monkeypatch.setattr(_native, "_binary", None)
+        monkeypatch.setattr(_native, "_gpus", {})
+        monkeypatch.setattr(routes, "_reported", set())
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=13))
         monkeypatch.setattr(_native, "adopt", lambda module: monkeypatch.setattr(_native, "_binary", module))
         monkeypatch.setattr(_build_info, "read", lambda: info)
         monkeypatch.setitem(sys.modules, "fusedops._C", binary)
@@ -46,10 +49,12 @@ def binary(failure, driver):
 def test_the_fallback_warns_once_or_raises(pretend, monkeypatch, info, module, message):
     pretend(info, module)
     with pytest.raises(RuntimeError, match=message):
-        _native.serves(CUDA_TENSOR)
+        routes.report(routes.route([CUDA_TENSOR], in_operator=True))
     monkeypatch.delenv("FUSEDOPS_STRICT")
     with pytest.warns(RuntimeWarning, match=message) as caught:
-        assert [_native.serves(CUDA_TENSOR) for _ in range(3)] == [False] * 3
+        assert {routes.report(routes.route([CUDA_TENSOR], in_operator=True)) for _ in range(3)} == {
+            routes.Way.REFERENCE
+        }
     assert len(caught) == 1
 
 

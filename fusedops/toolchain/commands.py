@@ -7,9 +7,9 @@ import re
 import shlex
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Iterator, Mapping
 
 
 @contextmanager
@@ -18,6 +18,10 @@ def step(title: str) -> Iterator[None]:
     start = time.monotonic()
     yield
     print(f"    done in {time.monotonic() - start:.0f} s", flush=True)
+
+
+def quoted(words: list[str]) -> str:
+    return " ".join(map(shlex.quote, words))
 
 
 def _shorten(line: str) -> str:
@@ -47,4 +51,4 @@ def run(
                 print(f"    {_shorten(line.strip())}", flush=True)
     if process.returncode:
         print("\n".join(hidden), flush=True)
-        raise SystemExit(f"fusedops: `{shlex.join(words)}` failed with status {process.returncode}; see above.")
+        raise SystemExit(f"fusedops: `{quoted(words)}` failed with status {process.returncode}; see above.")

@@ -10,7 +10,7 @@ import re
 import subprocess
 from typing import Collection, Iterable, NamedTuple
 
-from buildsys import BuildError
+from fusedops.toolchain.errors import BuildError
 
 # torch's names. Its tables have changed between releases; these are the newest meanings.
 _NAMES = {

@@ -6,18 +6,11 @@ import torch
 
 from fusedops import _native, cli
 from fusedops.diagnosis import facts, faults, trials
+from fusedops.toolchain import architectures
+from fusedops.toolchain.lines import LINES
 from tests import repositories
 from tests.helpers import python
 
-EVERYWHERE = ["linux-x86_64", "windows-x64"]
-LINES = {
-    name: {"toolkit": toolkit, "machine_code": code.split(), "platforms": platforms, "fetches_nvcc": name != "cu118"}
-    for name, toolkit, code, platforms in [
-        ("cu118", "11.8.0", "5.0 8.0 9.0", EVERYWHERE),
-        ("cu121", "12.1.1", "5.0 8.0 9.0", EVERYWHERE),
-        ("cu130", "13.0.2", "8.0 9.0 12.0", [*EVERYWHERE, "linux-aarch64"]),
-    ]
-}
 SYSTEM = {
     **dict.fromkeys(["wsl", "container", "jetson", "hidden_gpus"], False),
     "processor": "x86_64",
@@ -29,15 +22,16 @@ WINDOWS = {"platform": "win32", "executable": "C:\\Program Files\\python.exe"}
 
 
 def machine(line="cu121", driver="12.4", gpu="8.9", installed=None, ptx=(), python=None, system=None, **torch):
-    build = line and {"line": line, "ptx": ptx, **LINES[line]}
+    code = line and architectures.parse(LINES[line].architectures).machine_code
+    build = line and {"line": line, "ptx": ptx, "toolkit": LINES[line].toolkit, "machine_code": code}
     gpus = [{"name": "GPU", "capability": gpu}] if gpu else []
-    architectures = ["sm_50", "sm_80", "sm_90", "sm_120"]
+    compiled = ["sm_50", "sm_80", "sm_90", "sm_120"]
     return {
         "python": {"platform": "linux", "executable": "/my env/py", "version": "3.11.7", **(python or {})},
         "system": {**SYSTEM, **(system or {})},
         "wheel": {"installed": installed or [f"fusedops-{line}" if line else "fusedops"], "build": build},
         "driver": driver and {"cuda": driver, "status": 0 if gpu else 100, "gpus": gpus},
-        "torch": {"version": "2.0", "cuda": "11.8", "rocm": None, "architectures": architectures, **torch},
+        "torch": {"version": "2.0", "cuda": "11.8", "rocm": None, "architectures": compiled, **torch},
     }
 
 
@@ -46,7 +40,7 @@ def machine(line="cu121", driver="12.4", gpu="8.9", installed=None, ptx=(), pyth
     [machine(), machine(None, None, cuda=None), machine(None, None, rocm="6.2"), machine(gpu="12.0", ptx=["9.0"])],
 )
 def test_no_faults(healthy):
-    assert faults.find(healthy, LINES) == []
+    assert faults.find(healthy) == []
 
 
 @pytest.mark.parametrize(
@@ -61,10 +55,11 @@ def test_no_faults(healthy):
         (machine(driver="11.4"), "CUDA 11.4, which is too old for fusedops-cu121", "# Install the CUDA toolkit 11.8.0"),
         (machine(driver="11.4", system={"programs": ["podman"]}), "too old", "cu118 --container --install"),
         (machine(driver="11.4", system={"nvcc": "11.8"}), "too old", "'/my env/py' ci/build_wheel.py cu118 --install"),
-        (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu121"),
-        (machine(gpu="12.0"), "has no code for the GPU (12.0)", "ubuntu-drivers install"),
+        (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu128"),
+        (machine(gpu="12.0"), "has no code for the GPU (12.0)", "build_wheel.py cu128"),
+        (machine(driver="11.8", gpu="12.0"), "too old", "ubuntu-drivers install"),
         (
-            machine(gpu="10.0", architectures=[]),
+            machine(gpu="13.0", architectures=[]),
             "has no code",
             "env TORCH_CUDA_ARCH_LIST=native '/my env/py' -m pip install .",
         ),
@@ -77,14 +72,14 @@ def test_no_faults(healthy):
         (machine(cuda=None, python={"version": "3.7.16"}), "CPU-only", "torch==1.13.1"),
         (machine(cuda=None, python=WINDOWS), "CPU-only", "CUDA 12.4 or older"),
         (machine(driver=None, cuda=None, rocm="6.2"), "ROCm build", "build_wheel.py pure --install"),
-        (machine(None), "this wheel has no kernels", "build_wheel.py cu121 --install"),
+        (machine(None), "this wheel has no kernels", "build_wheel.py cu128 --install"),
         (machine(None, system={"runs_build_scripts": False}), "no kernels", "Install conda, or any later Python"),
         (
             machine(None, python=WINDOWS, system={"nvcc": "12.1"}),
             "no kernels",
             'C:\\"Program Files\\python.exe" ci/build',
         ),
-        (machine(installed=["fusedops", "fusedops-cu121"]), "overwrite", "build_wheel.py cu121 --install"),
+        (machine(installed=["fusedops", "fusedops-cu121"]), "overwrite", "build_wheel.py cu128 --install"),
         (
             machine(error="ModuleNotFoundError", missing=True),
             "torch is not installed",
@@ -93,7 +88,7 @@ def test_no_faults(healthy):
     ],
 )
 def test_each_fault_has_one_sentence_and_its_cure(broken, problem, cure):
-    (fault,) = faults.find(broken, LINES)
+    (fault,) = faults.find(broken)
     assert problem in fault.problem
     assert cure in fault.cure + "\n"
     assert not re.search(r"&&|\*|pip install.* fusedops", fault.cure)
@@ -117,7 +112,7 @@ def test_an_op_that_goes_wrong_is_a_fault():
         **machine(sees_gpu=True),
         "ops": [{"op": "bias_act", "dtype": "float16", "device": "cuda:0", "ok": False, "detail": "boom"}],
     }
-    (fault,) = faults.from_trials(report, LINES)
+    (fault,) = faults.from_trials(report)
     assert "bias_act in float16 does not run as it should on cuda:0 (boom)" in fault.problem
 
 

@@ -9,7 +9,7 @@ import torch
 import fusedops
 from fusedops import _native
 from tests.helpers import assert_close, exact, output_of
-from tests.networks import Layer, every_op, image, outcome
+from tests.ops.networks import Layer, every_op, image, outcome
 
 pytestmark = pytest.mark.gpu
 needs_graphs = pytest.mark.skipif(

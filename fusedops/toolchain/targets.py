@@ -6,13 +6,14 @@ import platform
 import sys
 from typing import NamedTuple
 
-from buildsys import BuildError, matrix
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import LINES, Line
 
 PURE = "pure"
 
 
 class Target(NamedTuple):
-    line: matrix.Line
+    line: Line
     platform: str  # "linux-x86_64"
 
     @property
@@ -33,7 +34,7 @@ class Target(NamedTuple):
 
 
 def all_targets() -> list[Target]:
-    return [Target(line, name) for line in matrix.LINES.values() for name in line.platforms]
+    return [Target(line, name) for line in LINES.values() for name in line.platforms]
 
 
 def native_platform(in_container: bool = False) -> str:
@@ -41,7 +42,7 @@ def native_platform(in_container: bool = False) -> str:
     return f"{'linux' if in_container else sys.platform}-{processor}".replace("win32-x86_64", "windows-x64")
 
 
-def native_target(line: matrix.Line, in_container: bool = False) -> Target:
+def native_target(line: Line, in_container: bool = False) -> Target:
     name = native_platform(in_container)
     if name not in line.platforms:
         raise BuildError(

@@ -9,7 +9,7 @@ from fusedops import optim
 from fusedops._compat import TORCH_VERSION
 from fusedops.optim import _base
 from tests.helpers import assert_close, needs_torch, random
-from tests.test_optim import EVERY, parameters, train
+from tests.optim.test_optim import EVERY, parameters, train
 
 
 def zeros(device, *shape, dtype=torch.float32):

@@ -1,18 +1,18 @@
 """usage: conda_install.py PREFIX SPEC...
 
-Installs conda-forge packages into a folder, with no conda and no root. Runs in the environment that has py-rattler.
+conda.py runs this script in a process of its own, which has py-rattler on its path.
 """
 
 from __future__ import annotations
 
 import asyncio
+import importlib
 import os
 import sys
 
-import rattler
-
 
 async def install(prefix: str, specs: list[str]) -> None:
+    rattler = importlib.import_module("rattler")
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     print(f"    {len(records)} packages, {sum(record.size or 0 for record in records) / 1e6:.0f} MB", flush=True)
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stdout.isatty())

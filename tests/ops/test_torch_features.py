@@ -14,7 +14,7 @@ import fusedops
 from fusedops._compat import TORCH_VERSION
 from fusedops.dropin import rosinality
 from tests.helpers import assert_close, exact, needs_torch, output_of
-from tests.networks import Layer, assert_same_outcome, every_op, image, outcome
+from tests.ops.networks import Layer, assert_same_outcome, every_op, image, outcome
 
 
 @needs_torch(2, 4)

@@ -1,0 +1,89 @@
+"""Decides, for every op alike, which way a call takes."""
+
+from __future__ import annotations
+
+import enum
+import os
+import warnings
+from typing import NamedTuple, Sequence
+
+from torch import Tensor
+
+from fusedops import _compat, _native
+
+
+class Way(enum.Enum):
+    KERNEL = "the kernel"
+    # torch.compile, fake tensors and dispatch modes cannot see a launch, so they get one wrapped in torch.ops.fusedops.
+    OPERATOR = "a torch operator round the kernel"
+    # For whatever has to see, differentiate or store each step: the op's reference, as ordinary torch ops.
+    STANDARD_OPS = "standard operators"
+    # For a device that the kernels do not run on: the reference again, standing in for the kernel.
+    REFERENCE = "plain PyTorch"
+
+
+class Route(NamedTuple):
+    way: Way
+    reason: str = ""
+    is_fallback: bool = False  # The tensor is on an NVIDIA GPU, so the user expects the kernel.
+
+
+_reported: set[str] = set()
+
+
+def _is_foreign(x: Tensor) -> bool:
+    """A subclass, such as a distributed tensor, that has rules for standard ops but not for ours."""
+    return _compat.intercepts_ops(x) and not (
+        _compat.HAS_CUSTOM_OPS and type(x).__module__.startswith("torch._subclasses")
+    )
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    """Autograd can hand a backward pass a negated view or a symbolic zero, whatever the forward pass was given."""
+    return _compat.has_storage(x) and not _compat.is_negated(x) and not _compat.is_symbolic_zero(x)
+
+
+def route(
+    tensors: Sequence[Tensor], *, impl: str = "cuda", trains_filter: bool = False, in_operator: bool = False
+) -> Route:
+    """The way for a call on these tensors, whose first is the input, and the reason if it is not the kernel.
+
+    `in_operator` is for the body of one of our own operators, which runs below everything that watches torch's ops.
+    """
+    if impl == "ref":
+        return Route(Way.STANDARD_OPS, "impl='ref' asks for it")
+    if _compat.is_dynamo_tracing():
+        if _compat.HAS_CUSTOM_OPS and not _compat.is_exporting():
+            return Route(Way.OPERATOR, "torch.compile is tracing")
+        return Route(Way.STANDARD_OPS, "an export must run without fusedops, or this torch has no custom operators")
+    is_watched = False
+    if not in_operator:
+        has_mode = _compat.has_dispatch_mode()
+        is_watched = bool(has_mode) or any(map(_compat.intercepts_ops, tensors))
+        if _compat.is_transforming():
+            return Route(Way.STANDARD_OPS, "a trace, torch.func or a forward-mode derivative needs each op's own rule")
+        if has_mode and (not _compat.HAS_CUSTOM_OPS or _compat.is_exporting()):
+            return Route(Way.STANDARD_OPS, "an export must run without fusedops, or this torch has no custom operators")
+        if any(map(_is_foreign, tensors)) if is_watched else not all(map(_is_in_memory, tensors)):
+            return Route(Way.STANDARD_OPS, "a tensor does not keep its values in memory of its own")
+    if trains_filter:
+        return Route(Way.STANDARD_OPS, "the kernels have no gradient for a filter")
+    if not _native.serves(tensors[0]):
+        obstacle = _native.obstacle(tensors[0])
+        return Route(Way.REFERENCE, obstacle or "the tensor is not on an NVIDIA GPU", obstacle is not None)
+    return Route(Way.OPERATOR, "a dispatch mode or a fake tensor is watching") if is_watched else Route(Way.KERNEL)
+
+
+def report(taken: Route) -> Way:
+    """Say, once for each reason, that a tensor on an NVIDIA GPU is taking the slow way. Returns the way."""
+    if taken.is_fallback:
+        if os.environ.get("FUSEDOPS_STRICT", "0") not in ("", "0"):
+            raise RuntimeError(
+                f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {taken.reason}"
+            )
+        if taken.reason not in _reported:
+            _reported.add(taken.reason)
+            warnings.warn(
+                f"fusedops is using plain PyTorch, which is slower: {taken.reason}", RuntimeWarning, stacklevel=4
+            )
+    return taken.way

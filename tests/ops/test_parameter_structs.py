@@ -1,0 +1,135 @@
+"""A launcher's parameter struct is declared in a header, read by csrc/binding/reader.h and filled in by Python.
+
+The header is the authority. These tests fail when the reader or Python has the fields in another order.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusedops import _native
+from fusedops.ops import bias_act, filtered_lrelu, layer_norm, signs, upfirdn2d
+from fusedops.ops.multi_tensor import apply, rules
+
+CSRC = Path(__file__).resolve().parents[2] / "csrc"
+HEADERS = [CSRC / "common/types.h", *(file for file in CSRC.glob("*/*.h") if file.stem == file.parent.name)]
+SINGLE_VALUES = ("Scalar", "TensorLists")  # The reader makes each from one Python object.
+
+
+def declared():
+    """For each struct of the launchers' headers, the type and name of its fields in order."""
+    text = "".join(re.sub(r"//.*", "", file.read_text()) for file in HEADERS)
+    structs = {}
+    for name, body in re.findall(r"^struct (\w+) \{(.*?)^\};", text, re.DOTALL | re.MULTILINE):
+        lines = re.findall(r"^ *(?:const )?(\w+)[ *]+([\w, *]+);", body, re.MULTILINE)
+        structs[name] = [(kind, field) for kind, fields in lines for field in re.findall(r"\w+", fields)]
+    return {**structs, **{name: structs[base] for name, base in re.findall(r"struct (\w+) : (\w+) \{\};", text)}}
+
+
+STRUCTS = declared()
+
+
+def flattened(struct, prefix=""):
+    for kind, field in STRUCTS[struct]:
+        nested = kind in STRUCTS and kind not in SINGLE_VALUES
+        yield from flattened(kind, f"{prefix}{field}.") if nested else [prefix + field]
+
+
+def test_the_reader_takes_every_field_in_the_headers_order():
+    text = (CSRC / "binding" / "reader.h").read_text()
+    found = re.findall(r"void read\((\w+)(?:<Rule>)?& \w\) \{\s*\(\*this\)\((.*?)\);", text, re.DOTALL)
+    read = {struct: re.findall(r"\w\.(\w+)", fields) for struct, fields in found}
+    wanted = {name: [field for _, field in fields] for name, fields in STRUCTS.items() if name not in SINGLE_VALUES}
+    assert {**read, "AmsGradRule": read["AdamRule"]} == wanted
+
+
+@pytest.mark.parametrize("kind", [*rules.SIGNATURES, rules.Moments], ids=lambda kind: kind.__name__)
+def test_a_rule_has_the_fields_of_its_struct(kind):
+    struct = kind.__name__ + ("" if kind in (rules.Moments, rules.Trust) else "Rule")
+    assert list(kind._fields) == [field for _, field in STRUCTS[struct]]
+
+
+@pytest.fixture
+def check(machine, monkeypatch):
+    """Asserts that the last launch gave each field of `struct` its value in `want`, and returns nothing else."""
+    machine.install(monkeypatch)
+    launches = []
+    monkeypatch.setattr(_native, "listeners", [lambda name, fields: launches.append(fields)])
+
+    def comparable(value):
+        return ("tensor", value.data_ptr()) if isinstance(value, torch.Tensor) else value
+
+    def check(struct, want, unchecked=()):
+        names = list(flattened(struct))
+        assert len(launches[-1]) >= len(names)
+        got = {name: comparable(value) for name, value in zip(names, launches[-1]) if name not in unchecked}
+        assert got == {name: comparable(value) for name, value in want.items()}
+
+    return check
+
+
+def image(name, x):
+    sizes = {f"{name}.size.{axis}": size for axis, size in zip("nchw", x.shape)}
+    return {f"{name}.data": x, **sizes, **{f"{name}.stride.{axis}": step for axis, step in zip("nchw", x.stride())}}
+
+
+def taps(name, f):
+    strides = (0, f.stride(0)) if f.dim() == 1 else f.stride()
+    values = f, f.dtype is torch.float32, f.dim() == 1, f.shape[0], f.shape[-1], *strides
+    fields = "data", "is_float32", "separable", "height", "width", "stride_y", "stride_x"
+    return {f"{name}.{field}": value for field, value in zip(fields, values)}
+
+
+def arrays(**tensors):
+    fields = ((name, tensor, _native.DTYPES[tensor.dtype]) for name, tensor in tensors.items())
+    return {key: value for name, t, dtype in fields for key, value in ((f"{name}.data", t), (f"{name}.dtype", dtype))}
+
+
+def test_bias_act(check):
+    x, ref, dy = torch.randn(3, 2, 3, 5).half()
+    b, formula = torch.randn(3), bias_act.Formula(4, 2, False, 0.25, 0.5, 1.5, 2.5, True)
+    y, sums = bias_act.evaluate(x, ref, dy, b, 1, torch.float16, formula)
+    want = {"y": y, "x": x, "ref": ref, "dy": dy, "bias": b, "bias_is_float32": True, "processors": 132}
+    want.update({"sums": sums, "sums_are_float32": False, "shape.dtype": 0, "shape.count": 30, "shape.channels": 3})
+    want.update({"shape.step": 5, **{f"formula.{name}": value for name, value in formula._asdict().items()}})
+    check("BiasActParams", want, ["workspace"])
+
+
+def test_upfirdn2d(check):
+    x, f = torch.randn(2, 3, 9, 11), torch.randn(4, 5)
+    y = upfirdn2d.evaluate(x, f, upfirdn2d.Resampling(2, 3, 4, 5, 6, 0, 7, 0, True, 1.5))
+    want = {"dtype": 2, **image("y", y), **image("x", x), **taps("filter", f), "flip": True, "gain": 1.5}
+    want.update(up_x=2, up_y=3, down_x=4, down_y=5, pad_x=6, pad_y=7, processors=132)
+    check("Upfirdn2dParams", want)
+
+
+@pytest.mark.parametrize(("flip", "keep_nan"), [(True, False), (False, False)])
+def test_filtered_lrelu(check, flip, keep_nan):
+    x, fu, fd, b = torch.randn(2, 3, 9, 11), torch.randn(8), torch.randn(5, 6), torch.randn(3)
+    states = signs.allocate(x, 40, 70).zero_()
+    settings = filtered_lrelu.Settings(4, 2, 6, 0, 7, 0, 8, 9, 1.5, 0.25, 2.5, flip, keep_nan)
+    y, _ = filtered_lrelu.evaluate(x, fu, fd, b, states, False, settings)
+    want = {"dtype": 2, **image("y", y), **image("x", x), **taps("up_filter", fu), **taps("down_filter", fd)}
+    want.update({"signs.cells": states, "signs.mode": 2, "signs.blocks_y": 3, "signs.blocks_x": 5})
+    want.update({"signs.offset_x": 8, "signs.offset_y": 9, "bias": b, "bias_is_float32": True, "up": 4, "down": 2})
+    want.update(pad_x=6, pad_y=7, flip=flip, gain=1.5, slope=0.25, clamp=2.5, keep_nan=keep_nan)
+    check("FilteredLreluParams", {**want, "tensor_cores": True, "processors": 132})
+
+
+def test_layer_norm(check):
+    x, w, b = torch.randn(3, 5).half(), torch.randn(5), torch.randn(5).bfloat16()
+    y, mean, invvar = layer_norm.forward(x, w, b, x.dtype, layer_norm.Settings(5, 0.25, False))
+    shared = {"shape.rows": 3, "shape.width": 5, "shape.is_float64": False, "eps": 0.25, "invvar": invvar}
+    check("LayerNormParams", {**arrays(y=y, x=x, weight=w, bias=b), "mean": mean, **shared})
+    for rms, given in ((False, mean), (True, None)):
+        dx, dw, db = layer_norm.backward(y, x, given, invvar, w, b, layer_norm.Settings(5, 0.25, rms))
+        want = {**arrays(dx=dx, d_weight=dw, d_bias=db, dy=y, z=x, weight=w, bias=b), **shared}
+        check("LayerNormBackwardParams", {**want, "mean": given, "rms": rms, "z_is_output": False}, ["workspace"])
+
+
+def test_multi_tensor(check):
+    flag, skip = torch.zeros(2, 1, dtype=torch.int32)
+    norms = apply(rules.Norm(), [[torch.ones(3)]], flag, skip)
+    check("MultiTensorParams", {"flag": flag, "skip": skip, "norms": norms}, ["tensors", "workspace", "rule"])

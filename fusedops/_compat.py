@@ -32,7 +32,7 @@ def _never(*_: object) -> bool:
     return False
 
 
-# What may be looking at a call. Each is false on a torch that lacks the feature.
+# Whether a compiler, tracer, dispatch mode or transform is active. Each is false on a torch that lacks the feature.
 _compiler = getattr(torch, "compiler", None)
 _forward_ad: Any = getattr(torch.autograd, "forward_ad", SimpleNamespace(_current_level=-1))
 is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _never)
@@ -58,8 +58,8 @@ def is_exporting() -> bool:
     return bool(getattr(_compiler, "is_exporting", _never)() or getattr(front_end, "export", False))
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler. Some versions of it would otherwise
-# take torch.compile for an export.
+# What torch.compiler.assume_constant_result does, without importing the compiler. Without the mark, some versions
+# of the compiler evaluate `is_exporting` as true under torch.compile.
 vars(is_exporting)["_dynamo_marked_constant"] = True
 
 # Tensors whose values are not what their memory holds.

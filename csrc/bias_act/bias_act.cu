@@ -1,9 +1,14 @@
-// Applies a rule from rules.cuh to memory seen as [outer, channels, step], and optionally sums each channel.
+// The kernels of bias_act: y = clip(gain * f(x + bias)), or a derivative of it, and optionally each channel's sum of y.
+// rules.cuh has the arithmetic for one element.
 //
-// Long planes give each warp a piece of one plane, so its bias is one number. Short ones (channels-last is step 1)
-// repeat with a period, and each thread keeps to one place in that period, so its biases never change either.
-// A tensor too small to fill the GPU is bound by latency, so there a thread takes just two elements.
-// Sums go through a workspace and a second small kernel in a fixed order: they repeat bit for bit.
+// The tensors are dense, and are seen as [outer, channels, step]. A plane is the `step` elements that share a bias; in
+// channels-last, step is 1. A pack is the 16 bytes that a thread moves in one access. There are three kernels:
+// - long planes: each warp takes a piece of one plane, so its bias is one number.
+// - short planes: the biases repeat with a period of channels * step elements. Each thread keeps to one position in
+// that
+//   period, so it loads its biases once.
+// - small tensors, which cannot fill the GPU and are bound by latency: each thread takes just two elements.
+// Partial sums go to a workspace, and a second kernel adds them in a fixed order, so the result repeats bit for bit.
 #include "bias_act/bias_act.h"
 
 #include "bias_act/rules.cuh"
@@ -64,7 +69,8 @@ Layout plan_layout(const BiasActShape& shape, int per_pack, bool summing) {
   layout.blocks_per_period = Divider(across);
   layout.periods_at_once = kThreads / lanes;
   const int64_t all_passes = ceil_div(periods, layout.periods_at_once * kInFlight);
-  // Two passes spread the cost of finding a thread's biases. Past 32, rounding would build up in its running sums.
+  // At least two passes, to repay loading the biases. At most 32, or rounding would build up in a thread's running
+  // sums.
   layout.passes = summing ? ceil_div(all_passes * across, kMaxSummingBlocks) : 0;
   layout.passes = lesser<int64_t>(greater<int64_t>(layout.passes, 2), 32);
   const int64_t down = ceil_div(all_passes, layout.passes);
@@ -152,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) small_kernel(const Job<T, Rule> job)
     }
     int plane = job.layout.step.quotient(at);
     const int channel = job.layout.channels.peel(plane);
-    // Not bias_of, whose conversion would wait for one load before the next starts.
+    // bias_of would convert each bias at once, and so wait for its load before starting the next.
     if (job.bias && job.bias_is_float32) wide_bias[i] = static_cast<const float*>(job.bias)[channel];
     if (job.bias && !job.bias_is_float32) bias[i] = static_cast<const T*>(job.bias)[channel];
   }
@@ -181,7 +187,8 @@ __global__ void __launch_bounds__(kThreads) long_planes_kernel(const Job<T, Rule
   for (int e = 0; e < kCount; ++e) offsets[e] = bias;
   job.apply_packs(first_pack + int64_t{piece} * (kWarp * kInFlight) + lane, kWarp, end_pack, offsets, sums);
 
-  // A plane of odd size shares a pack with each neighbour. Its first warp takes those elements one by one.
+  // A plane that is not whole packs shares a pack with each neighbour. Its first warp takes its elements of those
+  // singly.
   if (piece == 0) {
     const int64_t head = first_pack * kCount - begin;
     const uint64_t at = lane < head ? begin + lane : end_pack * kCount + (lane - head);
@@ -226,7 +233,7 @@ __global__ void __launch_bounds__(kThreads) short_planes_kernel(const Job<T, Rul
       job.apply_packs(at, stride, whole_packs, offsets, sums);
     }
 
-    // The tensor may end in part of a pack, which falls to the thread that would have had all of it.
+    // The tensor may end in a partial pack. The thread whose turn that pack would have been takes its elements.
     const int loose = static_cast<int>(job.shape.count - whole_packs * kCount);
     if (loose && whole_packs >= first && whole_packs < band_end && (whole_packs - first) % stride == 0) {
 #pragma unroll

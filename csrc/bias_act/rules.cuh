@@ -148,7 +148,7 @@ __device__ FUSEDOPS_NOINLINE Tangent<R> call_differentiate(Activation activation
     const R v = is_value ? ref : activate(known, ref, alpha);
     return Tangent<R>{v, differentiate(known, second, ref, v, alpha)};
   };
-  // One branch to code that has both halves, instead of one for each.
+  // One switch selects the function and its derivative together, which halves the branches.
   switch (activation) {
     case Activation::kTanh:
       return tangent(Activation::kTanh);

@@ -6,7 +6,8 @@
 namespace fusedops {
 namespace {
 
-// Each value is a tag and what that tag calls for, so that different tuples cannot spell the same words.
+// Each argument is encoded as a tag followed by that tag's own data, so that different calls cannot have the same
+// encoding.
 struct Signature {
   enum Tag { kNone, kInteger, kFloat, kDType, kTuple, kTensor };
   static constexpr int kWords = 256, kMostAtOnce = 2 + 2 * kMaxRank;
@@ -41,7 +42,7 @@ struct Signature {
       return put(kInteger, PyLong_AsLongLongAndOverflow(item, &overflow)) && !overflow;
     }
     if (PyTuple_Check(item) || PyList_Check(item)) {
-      const int before = tensors;  // Only the arguments themselves are numbered.
+      const int before = tensors;  // A plan can refer only to top-level tensors, so a sequence may hold none.
       return add_items(item) && tensors == before;
     }
     if (Description tensor; describe(item, false, tensor)) {

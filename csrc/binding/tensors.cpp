@@ -29,7 +29,7 @@ PyObject *tensor_type, *parameter_type, *dtypes[kDTypes], *is_neg, *untyped_stor
 int (*borrow)(void*, DlTensor*);
 
 struct {
-  PyObject *data_ptr, *dtype, *get_device, *is_contiguous, *is_cuda, *nbytes, *numel, *shape, *size, *storage, *stride;
+  PyObject *data_ptr, *dtype, *get_device, *is_contiguous, *is_cuda, *numel, *shape, *storage, *stride;
 } names;
 
 Result call(PyObject* tensor, PyObject* name) { return Result(PyObject_CallMethodObjArgs(tensor, name, nullptr)); }
@@ -76,7 +76,7 @@ bool lies_in_storage(PyObject* tensor, const Description& in) {
       untyped ? Result(PyObject_CallFunctionObjArgs(untyped_storage, tensor, nullptr)) : call(tensor, names.storage);
   const int64_t begin = storage.object ? call(storage.object, names.data_ptr).integer() : 0;
   if (begin <= 0) return false;
-  const int64_t size = call(storage.object, untyped ? names.nbytes : names.size).integer();
+  const int64_t size = PyObject_Length(storage.object);
   return size > 0 && in.end() <= begin + size * (untyped ? 1 : in.element_bytes());
 }
 
@@ -102,9 +102,8 @@ bool describe(PyObject* tensor, bool may_flatten, Description& out) {
 
 bool intern_names() {
   const auto intern = PyUnicode_InternFromString;
-  names = {intern("data_ptr"), intern("dtype"),   intern("get_device"), intern("is_contiguous"),
-           intern("is_cuda"),  intern("nbytes"),  intern("numel"),      intern("shape"),
-           intern("size"),     intern("storage"), intern("stride")};
+  names = {intern("data_ptr"), intern("dtype"), intern("get_device"), intern("is_contiguous"), intern("is_cuda"),
+           intern("numel"),    intern("shape"), intern("storage"),    intern("stride")};
   return !PyErr_Occurred();
 }
 

@@ -25,6 +25,16 @@ inline void merge_batch(Image& a, Image& b) {
   merge(b);
 }
 
+// One past the last byte of an image that is not empty.
+template <class T>
+uintptr_t end_of(const Image& image) {
+  const Dims &size = image.size, &stride = image.stride;
+  const int64_t last =
+      (size.n - 1) * stride.n + (size.c - 1) * stride.c + (size.h - 1) * stride.h + (size.w - 1) * stride.w;
+  return reinterpret_cast<uintptr_t>(image.data) + (last + 1) * sizeof(T);
+}
+
+// An image as kernels see it: planes of height x width pixels, one for each batch entry and channel.
 template <class T>
 struct Planes {
   T* data;
@@ -43,12 +53,9 @@ struct Planes {
         stride(image.stride),
         height(static_cast<int>(image.size.h)),
         width(static_cast<int>(image.size.w)) {
-    const Dims& size = image.size;
-    const int64_t span =
-        (size.n - 1) * stride.n + (size.c - 1) * stride.c + (size.h - 1) * stride.h + (size.w - 1) * stride.w + 1;
     wide_begin = reinterpret_cast<uintptr_t>(data);
     const bool wide = stride.w == 1 && stride.h * int64_t{sizeof(T)} <= kMaxRowBytes;
-    wide_end = wide ? wide_begin + span * sizeof(T) - (2 * sizeof(Pack) - 1) : 0;
+    wide_end = wide ? end_of<T>(image) - (2 * sizeof(Pack) - 1) : 0;
     row_bytes = static_cast<uint32_t>(stride.h * sizeof(T));
     plane_bytes = static_cast<uint32_t>(stride.c * sizeof(T));
   }
@@ -64,7 +71,8 @@ struct Planes {
   __device__ __forceinline__ T* plane(int n, int c) const { return data + n * stride.n + c * stride.c; }
 };
 
-// The tiles of one launch, a block each. Neighbours in the image are neighbours in time, so halos come from the cache.
+// The tiles of one launch, a block each. Neighbouring tiles get consecutive block numbers, so the pixels that they
+// share are read from the cache.
 struct TileGrid {
   Divider across, down, deep;
   int64_t blocks;
@@ -102,7 +110,7 @@ __device__ __forceinline__ Pack shift_packs(const Pack& low, const Pack& high, i
 // A tile is `rows` x `packs` packs of each of its planes. A line is plane * rows + row.
 struct TileShape {
   Divider rows, packs;
-  // For load_elements, a column is cut into parts of up to 20 rows: fewer would not repay finding their addresses.
+  // load_elements gives a thread up to 20 rows of one column. With fewer, working out the first address would dominate.
   Divider parts;
   int part_rows;
 

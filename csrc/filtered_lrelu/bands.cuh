@@ -17,7 +17,7 @@ struct Strip {
   // Sixteen outputs reach over kSpanX blocks; a round's rows over kSpanY, of which all but two are carried over.
   static constexpr int kSpanX = 3 * C::kDown / 2, kSpanY = C::kDown == 2 ? 3 : 4;
   static constexpr int kBlocks = (kTiles - 1) * C::kDown + kSpanX;
-  // A strip's first round yields this many rows fewer, having nothing carried over.
+  // A strip's first round has no rows carried over from a previous one, and so yields this many outputs fewer.
   static constexpr int kLag = 8;
 
   // A block of V comes from 16 x 16 inputs. These windows move by 8, and serve kShare blocks each.

@@ -9,7 +9,8 @@ inline namespace cores {
 
 template <class C>
 struct Shared {
-  // The inputs that reach an element of V, and one more, whose weight may be zero: it makes the phase a matter of data.
+  // The inputs that reach one element of V, plus one whose weight may be zero. With the extra input, every phase of the
+  // upsampling runs the same code with different weights.
   static constexpr int kReach = C::kUp > 1 ? C::kUpTaps / C::kUp + 1 : 1;
   // An output is complete this many rows after the chunk that it starts in.
   static constexpr int kLag = C::kDownTaps / C::kDown - 1;
@@ -23,7 +24,8 @@ struct Shared {
   alignas(16) float down[C::kFullDown ? C::kDownTaps : 1][C::kDownTaps];  // A full filter is stored by columns.
   float taps[C::kUpTaps];
 
-  // After this struct, each thread has a column of both kinds. Their odd heights spread a row over all banks.
+  // In shared memory after this struct, each thread has one Pairs and one Inputs. Their lengths are odd, so that
+  // neighbouring threads use different banks.
   using Pairs = Words<2>[(C::kFullDown ? kBlock : kOutputs) | 1];  // V, or V downsampled along y.
   using Inputs = float[(C::kFullUp ? kWindow : C::kUp > 1 ? kInputs : 1) | 1];
   static constexpr size_t bytes(int threads) { return sizeof(Shared) + threads * (sizeof(Pairs) + sizeof(Inputs)); }
@@ -41,9 +43,9 @@ struct Thread {
   S& shared;
   int source;                              // The first of this thread's columns of inputs.
   int shift_x;                             // Input k of those meets its first column of V at tap k * up + shift_x.
-  float along_x[2][kReach] = {};           // Its weights for them.
+  float along_x[2][kReach] = {};           // This thread's weights for those inputs.
   float window[S::kWindow][2] = {};        // Input rows upsampled along x; for a full filter, its own input column.
-  float sums[kLag + S::kOutputs][2] = {};  // Outputs in the making. A full filter uses one of each two.
+  float sums[kLag + S::kOutputs][2] = {};  // Partial sums of outputs. A full filter uses only the first of each pair.
 
   __device__ __forceinline__ void slide_window() {
 #pragma unroll

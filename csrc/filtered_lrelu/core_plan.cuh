@@ -20,7 +20,7 @@ struct StripPlan {
     const auto part = [&](int total, int parts) { return parts > 1 ? round_up(ceil_div(total, parts), step) : total; };
     const int columns = static_cast<int>(size.w), rows = static_cast<int>(size.h);
 
-    // First the width and slots that get through most columns on a full multiprocessor.
+    // First choose the width, and the strips in a block, with which a full multiprocessor covers the most columns.
     const int widest = ((kernel.max_threads - (kernel.reach - 1)) * 2 / kernel.down - kernel.lag) / step * step;
     const int fewest = ceil_div(columns, widest);
     float best = INFINITY;
@@ -35,7 +35,8 @@ struct StripPlan {
       }
     }
 
-    // Then the height. Tall strips lose least to their lag; short ones fill the GPU, and its last wave of blocks.
+    // Then the height. Each strip recomputes the filter's first rows, so tall strips waste less. Short strips give
+    // enough blocks to fill the GPU, and its last wave.
     const int64_t per_band = ceil_div(columns, width) * size.c * size.n;
     best = INFINITY;
     // With no upsampling the kernel waits for memory, and many short blocks overlap their waits.
@@ -56,7 +57,7 @@ struct StripPlan {
   // What a strip costs before its first chunk: the weights, and filling the window.
   static constexpr int kStartChunks = 2;
 
-  // In no particular unit. A chunk's latency is worth five warps' instructions.
+  // An estimate of time, in no particular unit. Waiting for one chunk costs as much as the instructions of five warps.
   static float chunk_time(int64_t resident_threads) { return 5.f * kWarp + resident_threads; }
 };
 

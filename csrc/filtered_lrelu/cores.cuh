@@ -1,8 +1,10 @@
-// filtered_lrelu in float32 arithmetic on ordinary cores: for every call that the tensor-core kernel does not take.
+// filtered_lrelu in float32 arithmetic on ordinary cores, for [N, C, H, W] images of any strides. It takes every fused
+// call that the tensor-core kernel does not.
+//   V = clip(leak(gain * upsample(x + bias))),  y = downsample(V)      (filtered_lrelu.h has the details)
 //
-// A group of threads moves down a strip of one plane, 16 rows of V at a time, and each thread keeps to two columns of
-// V. Passes along y therefore run in its registers, with what they carry from chunk to chunk; only the passes along x
-// go through shared memory. Narrow planes lie side by side in a block.
+// A strip is a rectangle of one plane's outputs, and a chunk is 16 rows of V. A group of threads moves down a strip a
+// chunk at a time, and each thread keeps to two columns of V. The passes along y therefore run in that thread's
+// registers; only the passes along x go through shared memory. Several narrow strips share a thread block.
 #pragma once
 
 #include <float.h>
@@ -16,7 +18,8 @@
 namespace fusedops {
 inline namespace cores {
 
-// Two such blocks take all of a multiprocessor's registers: 128 a thread, or 168 where that would spill.
+// Two blocks of this size take all of a multiprocessor's registers: 128 for each of 256 threads, or 168 for each of 192
+// in the kernels that would spill at 128.
 template <class C>
 constexpr int kMaxThreads = C::kUpTaps > 6 * C::kUp || C::kUp == 1 ? 192 : 256;
 
@@ -50,7 +53,7 @@ struct Job {
 __device__ __forceinline__ void activate(const LeakyClip<float>& activation, Chunk& v, float gain, uint16_t* cells,
                                          int row, int column, bool owned) {
   const float negative_gain = gain * activation.slope;
-  // Gain and slope in one product: an overflow times a slope of zero would be NaN.
+  // Multiply by gain * slope at once. Applying the gain first could overflow, and inf times a slope of zero is NaN.
   const auto apply = [&](float& value) -> unsigned {
     const bool negative = value < 0;
     value *= negative ? negative_gain : gain;
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads<C>, 2) cores_kernel(const Job job)
   // Inputs are halved, which keeps x + bias finite.
   const float gain = 2 * job.up.gain * set_weights(job.up, job.down, thread, first_y * C::kUp + job.pad_y);
 
-  // The first chunks only fill the window, so that it starts at first_y for chunk 0.
+  // Chunks before chunk 0 make no output. They fill the window of input rows, so that it starts at first_y for chunk 0.
   constexpr int kFilling = ceil_div(kReach - 1, S::kInputs);
   int row = first_y + top * C::kDown / C::kUp + kReach - 1 - kFilling * S::kInputs;
   const int column = first_x + left * C::kDown / C::kUp + lane * S::kReads;
@@ -112,7 +115,7 @@ __global__ void __launch_bounds__(kMaxThreads<C>, 2) cores_kernel(const Job job)
   };
   const char* from =
       job.x.data + (at.n * job.x.stride.n + at.c * job.x.stride.c + row * job.x.stride.h + column * job.x.stride.w);
-  uint32_t ahead[kLoads];  // As bits: converting would wait for the load.
+  uint32_t ahead[kLoads];  // The next inputs, kept as raw bits: converting them would wait for the loads.
   const auto fetch = [&] {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

@@ -5,8 +5,8 @@
 
 namespace fusedops {
 
-// A piece is part of one plane. In a channels-last image it shares every sector with the same piece of the next
-// channels, so those are its neighbours in time.
+// A piece is part of one plane. In channels-last, neighbouring channels share 32-byte memory sectors, so their pieces
+// are scheduled together and L2 serves all but the first.
 struct PieceGrid : TileGrid {
   Divider inner, outer;  // The channels, as the fastest axis or as the slowest. The other has the size 1.
 

@@ -1,5 +1,8 @@
-// filtered_lrelu with 1 x 1 filters and no resampling: the ToRGB layers, and the middle step of the general path.
-// Half a warp takes a block of 16 x 16 outputs, a column for each lane.
+// filtered_lrelu with 1 x 1 filters and no resampling: y = fd * clip(leak(gain * fu * (x + bias))). StyleGAN3's ToRGB
+// layers are this case, and so is the middle step of the path in three launches.
+//
+// Images are [N, C, H, W] with any strides, and y may be x. Half a warp takes a square of 16 x 16 outputs, a column for
+// each lane, because the saved states are laid out in such squares (signs.cuh).
 #include "common/fir.cuh"
 #include "filtered_lrelu/grid.cuh"
 #include "filtered_lrelu/routes.h"
@@ -24,7 +27,8 @@ struct Job {
 // `states` has two bits for each row of this lane's column. Lanes eight apart share the bytes of their cells.
 __device__ __forceinline__ void save_states(uint16_t* block, uint32_t states, bool real) {
   const int column = threadIdx.x % kBlock, half = column / 8, parity = column % 2;
-  // The first of the two takes the rows 0, 1, 4, 5, ... of both, and the second the rest.
+  // Of two lanes that are eight apart, the lower writes rows 0, 1, 4, 5, ... of both their columns, and the upper
+  // writes the rest.
   const uint32_t other = __shfl_xor_sync(kAllLanes, states, 8);
   const uint32_t bytes =
       half ? (states & 0xf0f0f0f0u) | (other >> 4 & 0x0f0f0f0fu) : (states & 0x0f0f0f0fu) | (other << 4 & 0xf0f0f0f0u);

@@ -1,4 +1,5 @@
-// The layout of the saved states, and the activation one element at a time.
+// The states that a forward pass saves for the backward pass, also called signs, and the activation for one element.
+// A state is two bits: whether the element was clipped, and whether it was negative.
 //
 // A block of 16 x 16 elements is 32 cells of 16 bits, in the order that tensor cores leave them: cell 4 r + q has rows
 // 2 r and 2 r + 1 at columns 2 q, 2 q + 1, 2 q + 8 and 2 q + 9. So a warp moves a block with one access and no shuffle.
@@ -34,7 +35,8 @@ struct LeakyClip {
         nan_result(params.keep_nan || params.clamp == INFINITY ? static_cast<R>(NAN) : -clamp),
         signs(params.signs) {}
 
-  // `value` is gain * T. Each choice here and in `replay` is between values at hand: nested, they become branches.
+  // `value` is gain * T. Here and in `replay`, compute both values and then select: nested conditionals compile to
+  // branches.
   __device__ __forceinline__ R apply(R value, unsigned& state) const {
     const R sloped = slope == 0 ? R(0) : value * slope, leaked = value < 0 ? sloped : value;
     const unsigned side = value < 0 ? kNegative : 0;
@@ -47,7 +49,7 @@ struct LeakyClip {
   __device__ __forceinline__ R replay(R value, const uint16_t* cells, int row, int column) const {
     const unsigned y = row + signs.offset_y, x = column + signs.offset_x;
     const bool inside = (y < unsigned(signs.blocks_y * kBlock)) & (x < unsigned(signs.blocks_x * kBlock));
-    // A row's part and a column's part, so that a caller's loops compute each only once.
+    // The address is split into a row's part and a column's part, so that the compiler can hoist each out of a loop.
     const uint16_t* const line = cells + (block_offset(signs, y / kBlock, 0) + y % kBlock / 2 * 4);
     const unsigned cell = load_if(inside, line + (x / kBlock * kWarp + x % 8 / 2));
     const unsigned state = cell >> 2 * (x % 2 * 4 + x % kBlock / 8 * 2 + y % 2);

@@ -18,7 +18,8 @@ __device__ __forceinline__ uint32_t make_pair(float low, float high) {
   return pack<T, 1>(values).word[0];
 }
 
-// A value twice. The shuffle hides that the halves are equal, or ptxas keeps one and rebuilds the pair at every use.
+// A pair with `value` in both halves. The shuffle hides from ptxas that they are equal; otherwise it keeps one half and
+// rebuilds the pair at every use.
 template <class T>
 __device__ __forceinline__ uint32_t make_twins(float value) {
   return __shfl_sync(kAllLanes, make_pair<T>(value, value), 0);
@@ -33,7 +34,8 @@ bool has_paired_rows(const Planes<T>& image) {
 
 #if FUSEDOPS_TENSOR_CORES
 
-// One multiply-add, where a 64-bit stride would take two instructions of the busier kind.
+// The address `rows` rows below `pixel`. With a 32-bit row size this is one multiply-add; a 64-bit stride would take
+// two instructions of the integer pipe, which is the busier one.
 template <class Word, class T>
 __device__ __forceinline__ Word* word_below(const Planes<T>& image, const T* pixel, unsigned rows) {
   return reinterpret_cast<Word*>(reinterpret_cast<uintptr_t>(pixel) + uint64_t{rows} * image.row_bytes);
@@ -61,7 +63,8 @@ struct RowReader {
     limit = !make_finite ? 0x7fff7fffu : kIsBrain<T> ? 0x7f7f7f7fu : 0x7bff7bffu;
   }
 
-  // The height of the image under a column of this lane, which is zero beside the image.
+  // The image's height if this lane's column plus `offset` lies on it, and otherwise 0, so that one comparison checks
+  // both axes.
   __device__ __forceinline__ unsigned height_at(int offset) const {
     const bool used = threadIdx.x % kWarp + offset / 2 < S::kInWords;
     return used && unsigned(column + offset) < unsigned(image.width) ? image.height : 0;

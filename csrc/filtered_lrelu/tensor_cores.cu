@@ -1,10 +1,15 @@
-// filtered_lrelu for 16-bit data on sm_80 and later. Each warp works alone, down a strip of one plane.
+// filtered_lrelu on tensor cores, for 16-bit [N, C, H, W] images of any strides, on sm_80 and later.
+//   V = clip(leak(gain * upsample(x + bias))),  y = downsample(V)      (filtered_lrelu.h has the details)
 //
-// An mma result, packed to 16 bits, is already laid out as the transposed right operand of the next. So with the bands
-// on the left, four separable passes chain in registers and alternate axes by themselves:
+// A strip is a column of one plane, a few dozen outputs wide. Each warp works alone down one strip, a round of 8 or 16
+// output rows at a time. A block of V is 16 x 16 of its elements. A band is a filter written as a matrix (bands.cuh),
+// so that filtering one axis is a matrix product, which the mma instruction computes.
+//
+// An mma result, packed to 16 bits, already has the layout of the next product's transposed right operand. With the
+// bands as left operands, the four passes of two separable filters therefore chain in registers, and alternate axes:
 //   input [y, x] -> [V x, y] -> V [V y, V x] -> [out x, V y] -> output [out y, out x].
-// A full filter is a sum of one product along x per row of taps. Its data is the left operand, and comes through shared
-// memory, from where ldmatrix can take it at any row.
+// A full filter, one that is not separable, is a sum of products along x, one for each row of taps. There the image is
+// the left operand. It passes through shared memory, from where ldmatrix can load it starting at any row.
 #include "filtered_lrelu/grid.cuh"
 #include "filtered_lrelu/overflow.cuh"
 #include "filtered_lrelu/routes.h"
@@ -131,7 +136,7 @@ struct Passes {
         out[t / 2][t % 2].split(last[0], last[1]);
       }
     } else {
-      // Three rows of blocks are kept. The one that the last round ended on moves to the front.
+      // Shared memory holds three rows of blocks of V. The last row of the previous round moves to the front.
       uint32_t* const lines = shared + S::kVAt;
       if (step == 0) {
 #pragma unroll
@@ -235,7 +240,8 @@ __device__ __forceinline__ void mend_overflow(const Job<T>& job, const Place<C>&
 
 #endif  // FUSEDOPS_TENSOR_CORES
 
-// More blocks would spill registers, and a spilled prefetch waits for its data.
+// The launch bounds ask for 2 or 3 resident blocks. With more, prefetched rows would spill from registers to memory,
+// and spilling a value waits for its load.
 template <class T, class C, SignMode kMode, bool kPaired>
 __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3) strip_kernel(const Job<T> job) {
 #if FUSEDOPS_TENSOR_CORES
@@ -244,7 +250,7 @@ __global__ void __launch_bounds__(Strip<C>::kWarps* kWarp, C::kDown == 4 ? 2 : 3
   uint32_t* const scratch = reinterpret_cast<uint32_t*>(bands + S::kBands * kWarp);
   build_bands<T, C>(bands, reinterpret_cast<float*>(scratch), job.up, job.down, job.origin_x, job.origin_y);
 
-  // The shuffle tells the compiler that the whole warp shares this value, and all that follows from it.
+  // The shuffle tells the compiler that `warp`, and all that is derived from it, is the same in every lane.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int strip = blockIdx.x * S::kWarps + warp;
   if (strip >= job.grid.blocks) return;
@@ -300,7 +306,8 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   Job<T> job;
   job.y = Planes<T>(params.y);
   job.x = Planes<T>(params.x);
-  // Halving keeps x + bias finite where the clamp promises a finite result. Gradients are not halved: they are small.
+  // With a clamp, x and the bias are halved so that their sum stays finite. Gradients are not halved, since small
+  // values would lose a bit.
   job.input_scale = clamped && params.bias ? 0.5f : 1.f;
   job.make_finite = clamped && !params.keep_nan;
   job.up = Taps<float>(params.up_filter, params.flip, params.gain * C::kUp * C::kUp / job.input_scale);
@@ -312,8 +319,9 @@ Status run(const FilteredLreluParams& params, Stream stream) {
   job.origin_x = StripOrigin(C::kUp, C::kDown, params.pad_x, params.signs.offset_x, true);
   job.origin_y = StripOrigin(C::kUp, C::kDown, params.pad_y, params.signs.offset_y, false);
 
-  // Tall strips waste least on their lag and on building the bands; short ones are for when there are too few.
-  const int64_t enough = int64_t{30} * params.processors;  // About twice what they hold at once.
+  // Each strip recomputes the filter's first rows and each block builds the bands, so tall strips waste less. They are
+  // shortened only to give the GPU enough of them.
+  const int64_t enough = int64_t{30} * params.processors;  // Strips: about twice as many as run at once.
   const Dims& size = params.y.size;
   const int64_t across = ceil_div(size.w - job.origin_x.output, S::kWidth), rows = size.h - job.origin_y.output;
   int most_rounds = 48;

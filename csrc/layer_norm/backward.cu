@@ -1,5 +1,9 @@
-// Rows are dealt out to a fixed number of slots. Each slot sums dw and db over its rows into the workspace, as
-// [slot][dw, db][width], and a last kernel adds the slots up in a fixed order.
+// The backward kernels of LayerNorm and RMSNorm, over the rows of a contiguous [rows, width] matrix. With h the
+// normalised input, a = dy * w, and E the mean over a row:
+//   dx = invvar * (a - E[a] - h * E[a * h]) (no E[a] for RMS),  dw = sum of dy * h,  db = sum of dy
+//
+// A slot is a set of rows whose parts of dw and db are summed together. The slots' sums go to the workspace, as
+// [slot][dw, db][width], and a last kernel adds the slots in a fixed order, so the result repeats bit for bit.
 #include "layer_norm/rows.cuh"
 
 namespace fusedops {
@@ -7,8 +11,8 @@ inline namespace layer_norm_gradient {
 
 using Params = LayerNormBackwardParams;
 
-// What the workspace has room for: about two million partial sums of each kind, which is enough threads for the largest
-// GPU and small beside its cache. A multiple of four, which is the most groups that a block has.
+// The number of slots. It gives about two million partial sums of dw, and as many of db: enough threads for the largest
+// GPU, and small beside its cache. It is a multiple of four, the most groups that a block has.
 inline int slot_count(const NormShape& shape) {
   return static_cast<int>(
       round_up(lesser(shape.rows, greater<int64_t>(1, lesser<int64_t>((1 << 21) / shape.width, 4096))), 4));
@@ -23,7 +27,7 @@ struct Job {
 template <class R>
 constexpr DType kDTypeOf = sizeof(R) == 8 ? DType::kFloat64 : DType::kFloat32;
 
-// What undoes a weight, when h is recovered from the output.
+// The factor that undoes a weight, when h is recovered from the output.
 template <class R>
 __device__ __forceinline__ R inverse_weight(const Params& p, R w) {
   const R floor = static_cast<R>(p.eps);
@@ -37,8 +41,9 @@ struct Held {
   float mean, invvar;
 };
 
-// The sums of dw and db leave room for few threads, so each fetches its next row early where its registers allow.
-// It then keeps its weights in shared memory: loaded from global memory, they would queue behind that row.
+// The sums of dw and db take so many registers that few threads are resident. To hide latency, each thread prefetches
+// its next row where registers allow. The weights then stay in shared memory, because loads from global memory would
+// queue behind the prefetch.
 template <class P>
 constexpr bool kFetchesEarly = P::kPacks * P::kCount <= 16;
 

@@ -1,4 +1,8 @@
-// The variance is taken about the mean in a second sum, which stays accurate when the mean is large.
+// The forward kernels of LayerNorm and RMSNorm, over the rows of a contiguous [rows, width] matrix:
+//   y = w * (x - mean) * invvar + b,  invvar = 1 / sqrt(E[(x - mean)^2] + eps),  mean = E[x], or 0 for RMS
+//
+// A group is the threads that share a row; rows.cuh says how they divide it. The variance is taken about the mean, in a
+// second sum, which stays accurate when the mean is large.
 #include "layer_norm/rows.cuh"
 
 namespace fusedops {

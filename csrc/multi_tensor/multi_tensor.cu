@@ -1,5 +1,8 @@
-// The engine: a block takes one chunk of one entry. The table of addresses travels in the launch's parameters, so
-// nothing is copied or allocated and a graph can capture it. Each tensor keeps its own dtype, read at run time.
+// Applies one elementwise rule, such as a step of Adam, to several lists of tensors. rules.cuh has each rule's formula.
+//
+// Entry i is tensor i of every list. Its tensors are dense and in the same memory order, and each has its own dtype,
+// which is read at run time. A chunk is kChunk elements of one entry, and is the work of one block. The table of
+// addresses travels in the launch's parameters, so nothing is copied or allocated and a CUDA graph can capture it.
 #include "multi_tensor/multi_tensor.h"
 
 #include <type_traits>
@@ -146,7 +149,8 @@ __device__ __forceinline__ void apply_chunk(Op<Rule>& op, const Entry& entry, vo
 template <class Rule>
 __global__ void __launch_bounds__(kThreads) chunk_kernel(const Job<Rule> job) {
   constexpr int kLists = Op<Rule>::kLists;
-  // The last entry that starts at or before this block. An empty one starts where the next does, and so is never it.
+  // Find the last entry that starts at or before this block. An empty entry starts where the next one does, so it is
+  // never found.
   int low = 0;
   for (int high = job.entries; high - low > 1;) {
     const int middle = (low + high) / 2;

@@ -1,7 +1,9 @@
-// upfirdn2d with filters up to 4x4 on channels-last images whose pixels are whole aligned packs.
+// upfirdn2d with filters up to 4 x 4 on channels-last images, [N, H, W, C] in memory. upfirdn2d.h has the formula:
+//   y[i, j] = gain * sum over (a, c) of K[a, c] * Z[i * down + a - pad_y, j * down + c - pad_x]
 //
-// A block takes 64 bytes of channels over a square of pixels into shared memory. Each thread then makes a square patch
-// for one word of channels, so the sixteen threads of a patch read and write adjacent words.
+// A slice is 64 bytes of neighbouring channels. A tile is one slice of a square of pixels, which a block loads into
+// shared memory. A patch is a small square of outputs, which sixteen threads make together, each for one 4-byte word of
+// the slice, so that they read and write adjacent words. An image is packed if each pixel is whole aligned packs.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
 #include "upfirdn2d/tuned.cuh"
@@ -28,10 +30,11 @@ struct Job {
   Taps<T> taps;
   TileGrid grid;  // Its fastest axis is the channels: x is the slice of channels, y the column and c the row.
   int channels, phase_x, phase_y, first_x, first_y;
+  uintptr_t x_end;  // One past x's last byte.
 };
 
-template <class T, class A>
-__global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T> job) {
+template <class T, class A, bool kPacked>
+__global__ void __launch_bounds__(kThreads, kPacked ? 4 : 3) channels_last_kernel(const Job<T> job) {
   using G = Geometry<A>;
   constexpr int kPerWord = 4 / sizeof(T);
   float* const shared_weights = reinterpret_cast<float*>(shared_memory());
@@ -44,7 +47,10 @@ __global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T>
   constexpr int kRounds = ceil_div(kPixels, kPixelsAtOnce);
   const int part = threadIdx.x % kPixelPacks, load_channel = channel + part * kPerPack<T>;
   const T* const from = job.x.data + (at.n * job.x.stride.n + load_channel);
-  Pack loaded[kRounds] = {};
+  // Unless the image is packed, a thread loads the two aligned packs that hold its channels, and shifts them.
+  Pack loaded[kRounds] = {}, beyond[kRounds] = {};
+  uint32_t shifts = 0, missed = 0;  // Four bits for each round, and one.
+  static_assert(kRounds <= 8);
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
     const unsigned pixel = i * kPixelsAtOnce + threadIdx.x / kPixelPacks;
@@ -52,8 +58,16 @@ __global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T>
     const unsigned column = job.first_x + A::advance(left) + pixel % G::kInputs;
     if (pixel < kPixels && load_channel < job.channels && row < unsigned(job.x.height) &&
         column < unsigned(job.x.width)) {
-      loaded[i] =
-          load_read_only(reinterpret_cast<const Pack*>(from + (row * job.x.stride.h + column * job.x.stride.w)));
+      const T* const wanted = from + (row * job.x.stride.h + column * job.x.stride.w);
+      const uintptr_t address = reinterpret_cast<uintptr_t>(wanted),
+                      aligned = kPacked ? address : address & ~uintptr_t{15};
+      if (kPacked || (aligned >= job.x.wide_begin && aligned + 2 * sizeof(Pack) <= job.x_end)) {
+        loaded[i] = load_read_only(reinterpret_cast<const Pack*>(aligned));
+        if (!kPacked) beyond[i] = load_read_only(reinterpret_cast<const Pack*>(aligned) + 1);
+        shifts |= static_cast<uint32_t>(address - aligned) << 4 * i;
+      } else {
+        missed |= 1 << i;
+      }
     }
   }
   if (threadIdx.x < kWeights)
@@ -62,7 +76,18 @@ __global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T>
   for (int i = 0; i < kRounds; ++i) {
     const unsigned pixel = i * kPixelsAtOnce + threadIdx.x / kPixelPacks;
     const int word = pixel / G::kInputs * G::kPitchWords + pixel % G::kInputs * kPixelWords;
-    if (pixel < kPixels) reinterpret_cast<Pack*>(tile + word)[part] = loaded[i];
+    if (pixel < kPixels)
+      reinterpret_cast<Pack*>(tile + word)[part] =
+          kPacked ? loaded[i] : shift_packs<T>(loaded[i], beyond[i], shifts >> 4 * i & 15);
+  }
+  // At the two ends of the tensor those packs would reach outside it, so its elements are read one by one.
+#pragma unroll 1
+  for (unsigned pixel = threadIdx.x / kPixelPacks; !kPacked && missed; missed >>= 1, pixel += kPixelsAtOnce) {
+    if (!(missed & 1)) continue;
+    const int row = job.first_y + A::advance(top) + pixel / G::kInputs;
+    const int column = job.first_x + A::advance(left) + pixel % G::kInputs;
+    reinterpret_cast<Pack*>(tile + (pixel / G::kInputs * G::kPitchWords + pixel % G::kInputs * kPixelWords))[part] =
+        gather(from + (row * job.x.stride.h + column * job.x.stride.w), 1, 0, job.channels - load_channel);
   }
   __syncthreads();
 
@@ -100,7 +125,14 @@ __global__ void __launch_bounds__(kThreads, 4) channels_last_kernel(const Job<T>
 #pragma unroll
       for (int c = 0; c < kPerWord; ++c) pixel[c] = out[c][i][j];
       if (unsigned(row + i) < unsigned(job.y.height) && unsigned(column + j) < unsigned(job.y.width)) {
-        *reinterpret_cast<Words<1>*>(line + j * job.y.stride.w) = pack<T, 1>(pixel);
+        T* const to = line + j * job.y.stride.w;
+        const Words<1> bits = pack<T, 1>(pixel);
+        if constexpr (kPacked || kPerWord == 1) {
+          *reinterpret_cast<Words<1>*>(to) = bits;
+        } else {
+          to[0].bits = static_cast<uint16_t>(bits.word[0]);
+          if (channel + word * kPerWord + 1 < job.channels) to[1].bits = static_cast<uint16_t>(bits.word[0] >> 16);
+        }
       }
     }
   }
@@ -121,8 +153,14 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
                       phase_x,
                       phase_y,
                       A::first_input(params.pad_x),
-                      A::first_input(params.pad_y)};
-  status = launch(channels_last_kernel<T, A>, job.grid.blocks, kThreads, G::kSharedBytes, stream, job);
+                      A::first_input(params.pad_y),
+                      end_of<T>(params.x)};
+  const bool packed = has_packed_pixels<T>(params.x) && has_packed_pixels<T>(params.y);
+  // Threads whose channels do not exist are idle. If too many are, the direct kernel is faster.
+  const int64_t slots = round_up(size.c, kPixelPacks * kPerPack<T>);
+  if (!packed && size.c * 100 < slots * (sizeof(T) == 2 && A::kDown == 1 ? 50 : 75)) return false;
+  status = launch(packed ? channels_last_kernel<T, A, true> : channels_last_kernel<T, A, false>, job.grid.blocks,
+                  kThreads, G::kSharedBytes, stream, job);
   return true;
 }
 
@@ -131,7 +169,7 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
 bool try_channels_last(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return with_tuned_dtype(params.dtype, [&](auto element) {
     using T = decltype(element);
-    return has_packed_pixels<T>(params.x) && has_packed_pixels<T>(params.y) &&
+    return params.x.stride.c == 1 && params.y.stride.c == 1 &&
            (attempt<T, Same4>(params, stream, status) || attempt<T, Up4>(params, stream, status) ||
             attempt<T, Down4>(params, stream, status));
   });

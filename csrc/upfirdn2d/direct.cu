@@ -1,6 +1,9 @@
-// upfirdn2d straight from global memory, through the cache. A thread makes a few outputs of one column, and
-// neighbouring threads follow the output's order in memory. With no tile to fill, this suits any layout and the
-// smallest images.
+// upfirdn2d straight from global memory, through the cache, for images of any strides.
+//   y[i, j] = gain * sum over (a, c) of K[a, c] * Z[i * down + a - pad_y, j * down + c - pad_x]
+// K is the filter, and Z is x with zeros inserted; upfirdn2d.h has the details.
+//
+// A band is the few outputs of one column that a thread makes. Neighbouring threads follow the output's order in
+// memory. No shared memory has to be filled first, so these kernels suit odd layouts and the smallest images.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
 #include "upfirdn2d/tuned.cuh"
@@ -108,8 +111,9 @@ struct Pixel<T, 1> {
   __device__ __forceinline__ void set(const Real<T>* values) { value = narrow<T>(*values); }
 };
 
-// A band's kBand rows are `up` apart, so they use the same taps. To `job`, kChannels channels are one.
-// Without a number of blocks to aim for, ptxas saves registers by waiting for each load in turn.
+// A band's kBand rows are `up` apart, so they use the same taps. `job` counts each kChannels neighbouring channels as
+// one. The launch bounds name a number of blocks, because without one ptxas saves registers by waiting for each load in
+// turn.
 template <class T, int kChannels, int kBand, bool kStaged>
 __global__ void __launch_bounds__(kThreads, kChannels > 1 && kBand > 1 ? 4 : 8) any_filter_kernel(const Job<T> job) {
   const int taps_x = job.taps.filter.width, taps_y = job.taps.filter.height, up_x = job.up_x.divisor,
@@ -246,7 +250,7 @@ Status run_direct(const Upfirdn2dParams& params, Stream stream) {
     Upfirdn2dParams grouped = params;
     grouped.y.size.c /= kChannels;
     grouped.y.stride.c = grouped.x.stride.c = kChannels;
-    // Too few threads would each wait for their own instructions, so then a band is one row.
+    // With too few threads to hide latency, a band is one row, which makes four times as many threads.
     return size.n * grouped.y.size.c * size.w * bands < kFewThreads * params.processors
                ? run<T>(any_filter_kernel<T, kChannels, 1, true>, grouped, size.h, 0, 0, shared, stream)
                : run<T>(any_filter_kernel<T, kChannels, kRows, true>, grouped, bands, 0, 0, shared, stream);

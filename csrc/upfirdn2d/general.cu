@@ -1,7 +1,9 @@
 // upfirdn2d for any factors, filter, strides and dtype.
+//   y[i, j] = gain * sum over (a, c) of K[a, c] * Z[i * down + a - pad_y, j * down + c - pad_x]
+// K is the filter, and Z is x with zeros inserted; upfirdn2d.h has the details.
 //
-// The tiled kernel keeps its input and the filter in shared memory, and runs a separable filter as two passes there.
-// If even a small tile does not fit, the call is left to the direct kernels.
+// A tile is a rectangle of one plane's outputs. A block keeps the tile's inputs and the filter in shared memory, and
+// runs a separable filter there as two passes. If even a small tile does not fit, the call goes to direct.cu.
 #include "common/fir.cuh"
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"

@@ -1,7 +1,10 @@
-// upfirdn2d for the filters that networks use, on planes whose rows are (ideally) contiguous.
+// upfirdn2d for the filters that networks use, on [N, C, H, W] images. It is fastest when rows are contiguous.
+//   y[i, j] = gain * sum over (a, c) of K[a, c] * Z[i * down + a - pad_y, j * down + c - pad_x]
+// K is the filter, and Z is x with zeros inserted; upfirdn2d.h has the details.
 //
-// A block loads a tile into shared memory. Each thread then makes a patch one pack wide and kRows high in registers,
-// reading and converting each input of the patch once. Small planes share a block.
+// A tile is the rectangle of input that a block loads into shared memory; several small planes may share a block. A
+// patch is the outputs that one thread makes in registers: one 16-byte pack wide and kRows high. The thread reads and
+// converts each input of its patch once.
 #include "common/tile.cuh"
 #include "upfirdn2d/routes.h"
 #include "upfirdn2d/tuned.cuh"
@@ -23,8 +26,8 @@ struct Planar {
   // Upsampling makes one spare column, so that either phase can be stored as an aligned pack.
   static constexpr int kComputed = kColumns + X::kUp - 1;
   static constexpr int kWeights = kSeparable ? X::kTaps + Y::kTaps : X::kTaps * Y::kTaps;
-  // A 16-bit blur is bound by instructions, and its filter is nearly always an outer product. Only the GPU can see
-  // that without a synchronisation, so each block checks, and leaves the answer after the weights.
+  // A 16-bit blur is bound by instructions, and its filter is nearly always an outer product. The host cannot read the
+  // filter without a synchronisation, so each block tests it, and stores the answer after the weights.
   static constexpr bool kMayFactor = sizeof(T) == 2 && kWeights == 16 && X::kUp == 1 && X::kDown == 1;
   static constexpr int kWeightBytes = kWeights * sizeof(float) + (kMayFactor ? sizeof(Pack) : 0);
   // A patch reads each input row as kChunks aligned chunks.
@@ -118,7 +121,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(typename K::T) == 2 ? 3 : 
   const int channel = at.c * job.planes, planes = lesser(job.planes, job.channels - channel);
   const int packs = job.in.packs.divisor;
 
-  // Fetched first and stored last, the filter arrives while the tile does.
+  // The filter is loaded before the tile and stored after it, so that the two loads overlap.
   const int tap = threadIdx.x;
   float weight = 0;
   if (tap < K::kWeights) {
@@ -224,7 +227,7 @@ using Down12 = Axis<1, 2, 12>;
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return with_tuned_dtype(params.dtype, [&](auto element) {
     using T = decltype(element);
-    // 32 sums a thread, where more rows than four pay: they spread the cost of the rows that only feed the edge.
+    // Patches of 32 outputs. A taller patch reads fewer extra input rows for each output, which matters with 12 taps.
     constexpr int kTall = 32 / kPerPack<T>;
     return attempt<Planar<T, Same4, Same4, kPerPack<T>>>(params, stream, status) ||
            attempt<Planar<T, Up4, Up4, 8>>(params, stream, status) ||

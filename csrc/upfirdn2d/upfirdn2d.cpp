@@ -8,7 +8,7 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
   // Tuned kernels pad a filter with zeros to their own size, and zero times inf is NaN. A single tap only moves
   // pixels, so it must not spread anything.
   const bool single_tap = params.filter.width == 1 && params.filter.height == 1;
-  // Tiles take a few microseconds to repay, and are filled along rows.
+  // Filling a tile costs a few microseconds and reads along rows, so small and channels-last images go to direct.cu.
   constexpr int64_t kSmallPixels = 4096;  // Of the larger image, for each multiprocessor.
   const Dims &in = params.x.size, &out = params.y.size;
   const int64_t plane = in.h * in.w > out.h * out.w ? in.h * in.w : out.h * out.w;
@@ -17,8 +17,8 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
   Status status = nullptr;
   if (!single_tap && try_channels_last(params, stream, status)) return status;
   if (!single_tap && (tiny || channels_last) && try_direct(params, stream, status)) return status;
-  // A tile of channels-last pixels is filled an element at a time. Only a very large filter on few channels repays
-  // that.
+  // A tile of channels-last pixels is filled an element at a time. That pays only for a very large filter on few
+  // channels.
   const bool heavy = params.filter.width * params.filter.height > 100 * params.up_x * params.up_y && out.c < 4;
   if (channels_last && !heavy) return run_direct(params, stream);
   return !single_tap && try_planar(params, stream, status) ? status : run_general(params, stream);

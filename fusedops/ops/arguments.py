@@ -98,7 +98,7 @@ def as_parameter(value: torch.Tensor, name: str, x: torch.Tensor) -> torch.Tenso
 
 
 def is_parameter(value: torch.Tensor | None, x: torch.Tensor, length: int | None = None) -> bool:
-    """Whether it is absent, or as `as_parameter` leaves it and of that length."""
+    """Whether `value` is None, or has a dtype that `as_parameter` returns and, if one is given, that length."""
     return value is None or (value.dtype in (x.dtype, torch.float32) and (length is None or value.shape == (length,)))
 
 

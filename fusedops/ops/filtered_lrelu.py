@@ -175,7 +175,7 @@ def _launch_in_steps(
     written = activate_in_place(t, signs, write, s)
     if fd is not None or s.down > 1:
         t = upfirdn2d.evaluate(t, fd, s.downsampling())
-    y = upfirdn2d.empty_image(x, *output)  # Its layout is promised to the compiler, and t usually has it already.
+    y = upfirdn2d.empty_image(x, *output)  # torch.compile expects this layout. t usually has it.
     return t if (t.dtype, t.stride()) == (y.dtype, y.stride()) else y.copy_(t), written
 
 

@@ -146,7 +146,7 @@ def _fits_backward(
 
 
 class _Normalise(torch.autograd.Function):
-    """invvar is an output so that a second derivative can reach x through it when x itself is not kept."""
+    """invvar is a second output. If x is not saved, second derivatives reach x through invvar."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> tuple[Tensor, Tensor]:

@@ -213,3 +213,13 @@ def test_a_trained_filter_gets_its_gradient(device):
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fusedops.upfirdn2d(**{"x": torch.zeros(1, 1, 4, 4), "f": None, **arguments})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("channels", "offset"), [(17, 0), (31, 0), (51, 3), (32, 1)])
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2)])
+def test_channels_last_pixels_that_are_not_whole_packs(kernel_device, dtype, channels, offset, up, down):
+    values = random([2 * 19 * 18 * channels + offset], dtype, kernel_device)[offset:]
+    x, f = values.view(2, 19, 18, channels).permute(0, 3, 1, 2), torch.rand(4, 4).to(kernel_device)
+    want = fusedops.upfirdn2d(x.cpu().double(), f.cpu().double(), up, down, [2, 1, 1, 2], impl="ref")
+    assert_close(fusedops.upfirdn2d(x, f, up, down, [2, 1, 1, 2]), want)

@@ -158,6 +158,7 @@ def test_studiogan(checkout):
     shutil.copytree(repository.root / "data/train", repository.root / "data/valid")
     settings = (repository.root / "src/configs/CIFAR10/StyleGAN2-ADA.yaml").read_text()
     settings = settings.replace('"CIFAR10"', '"Tiny"').replace("num_classes: 10", "num_classes: 2")
+    settings = settings.replace("d_reg_interval: 16", "d_reg_interval: 2")  # It logs R1, and so must have computed it.
     repository.cache_fid_inception()
     repository.run("src/main.py --help")
     repository.needs_gpu()

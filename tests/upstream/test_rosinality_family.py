@@ -14,14 +14,19 @@ DATA_PATHS = """
 ENCODER_TRAINING = "--max_steps=2 --val_interval=2 --save_interval=2 --batch_size=2 --workers=1 --test_workers=1"
 
 
-def test_stylegan2_pytorch(checkout):
+def prepare_stylegan2_pytorch(checkout):
+    repository = checkout("stylegan2-pytorch", ("IPython", "lmdb", "scipy", "skimage", "torchvision", "tqdm"))
     from torchvision import models
 
-    repository = checkout("stylegan2-pytorch", ("IPython", "lmdb", "scipy", "skimage", "tqdm"))
     repository.images("images/faces", 32)
     repository.run("prepare_data.py --out data --size 32 --n_worker 1 images")
     repository.cache_fid_inception()
     repository.cache_for_torch("vgg16-397923af.pth", models.vgg16().state_dict())
+    return repository
+
+
+def test_stylegan2_pytorch(checkout):
+    repository = prepare_stylegan2_pytorch(checkout)
     repository.run("projector.py --help")
     repository.needs_gpu()
     for folder in ("checkpoint", "sample"):
@@ -39,13 +44,7 @@ def test_stylegan2_pytorch(checkout):
 
 
 def test_stylegan2_pytorch_metrics(checkout):
-    from torchvision import models
-
-    repository = checkout("stylegan2-pytorch", ("IPython", "lmdb", "scipy", "skimage", "tqdm"))
-    repository.images("images/faces", 32)
-    repository.run("prepare_data.py --out data --size 32 --n_worker 1 images")
-    repository.cache_fid_inception()
-    repository.cache_for_torch("vgg16-397923af.pth", models.vgg16().state_dict())
+    repository = prepare_stylegan2_pytorch(checkout)
     repository.execute("""
         import argparse, model, torch
         torch.save({"g_ema": model.Generator(32, 512, 8).state_dict(), "args": argparse.Namespace()}, "random.pt")
@@ -66,9 +65,13 @@ def prepare_encoder(repository):
     repository.cache_for_torch(
         "alex.pth", {f"lin{i}.model.1.weight": torch.rand(1, n, 1, 1) for i, n in enumerate(widths)}
     )
-    # These are loaded with strict=False, so the networks keep their random weights.
+    # This is loaded with strict=False, so the encoder keeps its random weights.
     repository.save({"input_layer.0.weight": torch.randn(64, 3, 3, 3) / 5}, "pretrained_models/model_ir_se50.pth")
-    repository.save({"g_ema": {}, "latent_avg": torch.zeros(512)}, "generator.pt")
+    repository.execute("""
+        import torch
+        from models.stylegan2.model import Generator
+        torch.save({"g_ema": Generator(256, 512, 8).state_dict(), "latent_avg": torch.zeros(512)}, "generator.pt")
+    """)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 torch's second derivative of a convolution is slow: it finds the weight's part by convolving with a filter as large as
 the image. Here every derivative is again a plain convolution. The forward pass and the first derivative stay torch's
-own, so a phase with no regulariser pays only for one hook. That hook gives the first derivatives a better backward
-pass, if a graph is being built through them.
+own, so a phase with no regulariser pays only for a hook on each large convolution. That hook gives the first
+derivatives a better backward pass, if a graph is being built through them.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops._compat import is_autocasting, is_dynamo_tracing, is_watched, revive
+
+# On a GPU, torch's second derivative of an ungrouped convolution this small is quicker than the hook's Python.
+_SMALL_SIDE = 33
 
 
 class _Shape(NamedTuple):
@@ -96,7 +99,10 @@ def functions_for(switches: Any) -> dict[str, Callable[..., Tensor]]:
     """The two functions of a conv2d_gradfix module, obeying its `enabled` and `weight_gradients_disabled`."""
 
     def hooked(y: Tensor, x: Tensor, w: Tensor, *options: Any) -> Tensor:
-        if not (switches.enabled and y.requires_grad) or is_dynamo_tracing() or is_watched() or is_autocasting():
+        if not (switches.enabled and y.requires_grad) or is_dynamo_tracing():
+            return y
+        is_small = y.is_cuda and options[-1] == 1 and y.shape[-1] <= _SMALL_SIDE >= y.shape[-2]
+        if (is_small and not switches.weight_gradients_disabled) or is_watched() or is_autocasting():
             return y
         node = y.grad_fn
         # An unbatched or complex call, or one padded by name, is more than one operator.

@@ -77,7 +77,7 @@ def _check_flag(flag: Tensor | None, device: torch.device) -> None:
 
 
 def _on_device(value: Any, device: torch.device) -> Any:
-    """A rule, or one of its fields, with every tensor beside the lists."""
+    """A rule, or one of its fields, with every tensor in it moved to the lists' device."""
     if isinstance(value, tuple):
         return type(value)(*[_on_device(field, device) for field in value])
     if not isinstance(value, Tensor):

@@ -77,7 +77,7 @@ class FusedAdam(FusedOptimizer):
             group["step"], group["lr"] = int(group["step"]), float(group["lr"])
 
     def _adopt(self, group: Group) -> None:
-        # torch counts steps per parameter. One that is behind its group's largest count stays as far behind.
+        # torch counts steps per parameter. One that is behind its group stays as far behind.
         steps = {p: int(self.state[p].pop("step")) for p in group["params"] if "step" in self.state.get(p, ())}
         if steps:
             group["step"] = max(steps.values())
@@ -87,7 +87,7 @@ class FusedAdam(FusedOptimizer):
         self._place_counters(group, loaded=True)
 
     def _kinds(self, group: Group, parameters: list[Tensor]) -> list[tuple[bool, int | None]]:
-        """For each parameter: whether it has a master weight, and how many steps it is behind. Makes missing masters."""
+        """For each parameter: whether it has a master weight, made here if due, and how far it is behind."""
         states = [self.state[p] for p in parameters]
         for p, state in zip(parameters, states) if self._setting(group, "master_weights") else ():
             if p.element_size() == 2 and "master_param" not in state:

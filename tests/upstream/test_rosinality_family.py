@@ -65,11 +65,12 @@ def prepare_encoder(repository):
     repository.cache_for_torch(
         "alex.pth", {f"lin{i}.model.1.weight": torch.rand(1, n, 1, 1) for i, n in enumerate(widths)}
     )
-    # This is loaded with strict=False, so the encoder keeps its random weights.
-    repository.save({"input_layer.0.weight": torch.randn(64, 3, 3, 3) / 5}, "pretrained_models/model_ir_se50.pth")
+    (repository.root / "pretrained_models").mkdir(exist_ok=True)
     repository.execute("""
         import torch
+        from models.encoders.model_irse import Backbone
         from models.stylegan2.model import Generator
+        torch.save(Backbone(112, 50, "ir_se", 0.6).state_dict(), "pretrained_models/model_ir_se50.pth")
         torch.save({"g_ema": Generator(256, 512, 8).state_dict(), "latent_avg": torch.zeros(512)}, "generator.pt")
     """)
 
@@ -78,7 +79,7 @@ def prepare_encoder(repository):
     ("name", "train", "infer"),
     [
         ("pixel2style2pixel", "train.py", "inference.py"),
-        ("restyle-encoder", "train_restyle_psp.py --n_iters_per_batch=2 --l2_lambda=1", "inference_iterative.py"),
+        ("restyle-encoder", "train_restyle_psp.py --n_iters_per_batch=2 --id_lambda=0.1", "inference_iterative.py"),
     ],
     ids=["pixel2style2pixel", "restyle-encoder"],
 )

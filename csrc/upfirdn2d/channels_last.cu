@@ -127,7 +127,9 @@ __global__ void __launch_bounds__(kThreads, kPacked ? 4 : 3) channels_last_kerne
       if (unsigned(row + i) < unsigned(job.y.height) && unsigned(column + j) < unsigned(job.y.width)) {
         T* const to = line + j * job.y.stride.w;
         const Words<1> bits = pack<T, 1>(pixel);
-        if constexpr (kPacked || kPerWord == 1) {
+        if constexpr (kPacked) {
+          *reinterpret_cast<Words<1>*>(to) = bits;
+        } else if (reinterpret_cast<uintptr_t>(to) % 4 == 0 && channel + word * kPerWord + 1 < job.channels) {
           *reinterpret_cast<Words<1>*>(to) = bits;
         } else {
           to[0].bits = static_cast<uint16_t>(bits.word[0]);
@@ -156,10 +158,11 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
                       A::first_input(params.pad_y),
                       end_of<T>(params.x)};
   const bool packed = has_packed_pixels<T>(params.x) && has_packed_pixels<T>(params.y);
-  // Threads whose channels do not exist are idle. If too many are, the direct kernel is faster.
-  const int64_t slots = round_up(size.c, kPixelPacks * kPerPack<T>);
-  if (!packed && size.c * 100 < slots * (sizeof(T) == 2 && A::kDown == 1 ? 50 : 75)) return false;
-  status = launch(packed ? channels_last_kernel<T, A, true> : channels_last_kernel<T, A, false>, job.grid.blocks,
+  // On other images this kernel beats direct.cu only in 16 bits, without downsampling, and if at least half of its
+  // threads have channels that exist.
+  constexpr bool kTakesAny = sizeof(T) == 2 && A::kDown == 1;
+  if (!packed && !(kTakesAny && 2 * size.c >= round_up(size.c, kPixelPacks * kPerPack<T>))) return false;
+  status = launch(packed ? channels_last_kernel<T, A, true> : channels_last_kernel<T, A, !kTakesAny>, job.grid.blocks,
                   kThreads, G::kSharedBytes, stream, job);
   return true;
 }

@@ -20,6 +20,7 @@ import fusedops
 from fusedops.dropin import repairs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_LOSS_DIVISOR = 1024  # A mean over millions of pixels would leave gradients too small for float16.
 # For each family, its wrapper modules and the name under which each keeps its plugin.
 _NVIDIA = {f"torch_utils.ops.{name}": "_plugin" for name in ("bias_act", "upfirdn2d")}
 _STYLEGAN3 = {**_NVIDIA, "torch_utils.ops.filtered_lrelu": "_plugin"}
@@ -87,14 +88,15 @@ def flat(gradients: Any) -> Tensor:
 def passes(networks: Networks, z: Tensor) -> dict[str, Callable[[], Any]]:
     def backward() -> Any:
         images = networks.generate(z)
-        loss = (networks.judge(images) if networks.judge else images.square()).mean()
+        loss = networks.judge(images).mean() if networks.judge else images.square().sum() / _LOSS_DIVISOR
         return torch.autograd.grad(loss, networks.parameters, allow_unused=True)
 
     return {"inference": torch.no_grad()(lambda: networks.generate(z)), "forward and backward": backward}
 
 
 def results(networks: Networks, z: Tensor) -> dict[str, Tensor]:
-    """What the two sides must agree on."""
+    """What the two sides must agree on. TF32 would round more coarsely than the kernels differ."""
+    torch.backends.cudnn.allow_tf32 = False
     image, gradients = (run() for run in passes(networks, z).values())
     found = {"image": image, "parameter gradients": flat(gradients)}
     if networks.judge:
@@ -103,6 +105,7 @@ def results(networks: Networks, z: Tensor) -> dict[str, Tensor]:
             (slope,) = torch.autograd.grad(function(leaf).mean(), leaf, create_graph=True)
             found[name] = flat(torch.autograd.grad(slope.norm(), networks.parameters, allow_unused=True))
             leaf.requires_grad_(False)
+    torch.backends.cudnn.allow_tf32 = True
     return found
 
 

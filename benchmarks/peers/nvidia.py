@@ -4,6 +4,9 @@ import importlib
 import os
 import sys
 
+from fusedops.dropin import repairs
+
+repairs.start()  # Its loader needs them. The drop-in stays off, so the kernels are its own.
 sys.path[:0] = os.environ["FUSEDOPS_CHECKOUT"].split(os.pathsep)
 
 # Its functions have the same names and keywords as ours.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -53,7 +54,16 @@ def _with_progress(cases: list[Any]) -> Iterator[Any]:
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    # A peer may print as it loads its kernels, and must not spoil the JSON.
+    result = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr if options.json and not options.list else result):
+        report = _run(parser, options)
+    if options.json and report:
+        print(json.dumps(report, indent=1), file=result)
+    return 0
 
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, Any] | None:
     import torch
 
     from fusedops.bench import contenders, measure
@@ -68,7 +78,7 @@ def main(arguments: list[str]) -> int:
         parser.error(f"no case's name contains {' or '.join(map(repr, options.only))}. See the names with --list.")
     if options.list:
         print("\n".join(case.name for case in cases))
-        return 0
+        return None
 
     builtin = {"fusedops": contenders.ours, "eager": contenders.eager, "compile": contenders.compiled}
     field: dict[str, contenders.Contender] = {name: builtin[name] for name in builtin if name not in options.skip}
@@ -82,10 +92,9 @@ def main(arguments: list[str]) -> int:
         except ValueError as error:
             parser.error(str(error))
 
-    out = sys.stderr if options.json else sys.stdout
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu":
-        print("No GPU found: timing the plain-PyTorch path on the CPU, on a small part of each case.", file=out)
+        print("No GPU found: timing the plain-PyTorch path on the CPU, on a small part of each case.")
         cases = [case.shrunk() for case in cases]
     bandwidth, info = measure.copy_bandwidth(device), _build_info.read()
     report: dict[str, Any] = {
@@ -96,16 +105,14 @@ def main(arguments: list[str]) -> int:
         "copy_bytes_per_second": round(bandwidth),
         "cases": [],
     }
-    print(f"{report['device']}, torch {report['torch']}, copy at {bandwidth / 1e9:.0f} GB/s; microseconds", file=out)
+    print(f"{report['device']}, torch {report['torch']}, copy at {bandwidth / 1e9:.0f} GB/s; microseconds")
     names, width = list(field), max(len(case.name) for case in cases)
     headings = [names[0], "of copy", *names[1:]]
-    print(_table_line("case", headings, headings, width), file=out)
+    print(_table_line("case", headings, headings, width))
     rows = (measure.measure_case(case, field, device, bandwidth) for case in _with_progress(cases))
     for row in measure.with_sums(cases, rows, known, bandwidth):
         report["cases"].append(row)
-        print(_table_line(row["case"], _cells(row, names), headings, width), file=out, flush=True)
+        print(_table_line(row["case"], _cells(row, names), headings, width), flush=True)
     for name, failure in sorted({item for row in report["cases"] for item in row["failures"].items()}):
-        print(f"{name} failed: {failure}", file=out)
-    if options.json:
-        print(json.dumps(report, indent=1))
-    return 0
+        print(f"{name} failed: {failure}")
+    return report

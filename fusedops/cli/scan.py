@@ -7,8 +7,10 @@ None of the checkout's code is run. The exit status is 1 if an extension that we
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -55,6 +57,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not os.path.isdir(options.folder):
         parser.error(f"{options.folder} is not a folder. Give the path of a checkout.")
-    report = survey(options.folder)
+    with contextlib.redirect_stdout(sys.stderr):  # Looking a name up imports its library, which may print.
+        report = survey(options.folder)
     show(json.dumps(report, indent=1).splitlines() if options.json else _lines(report, options.folder))
     return int(any(entry["status"] == "modified" for entry in report["extensions"]))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import weakref
 from types import SimpleNamespace
 
@@ -240,6 +241,19 @@ def test_only_known_networks_share_their_buffers_between_ranks(tmp_path):
 @pytest.mark.skipif(TORCH_VERSION >= (1, 9), reason="needs a torch that the repositories were written for")
 def test_an_old_torch_keeps_the_repositorys_own_code(passing):
     assert not passing(*RUN, "trials.py", "repository") & GRADFIX
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("ninja", "c++"))), reason="needs ninja and a compiler")
+def test_a_plugin_that_is_really_compiled_can_be_imported_by_name(tmp_path):
+    source = """
+        #include <Python.h>
+        static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "own_plugin", "compiled"};
+        PyMODINIT_FUNC PyInit_own_plugin() { return PyModuleDef_Init(&definition); }
+    """
+    script = "from torch.utils.cpp_extension import load; load('own_plugin', ['own.cpp'])\n"
+    script += "print(__import__('own_plugin').__doc__)"
+    repositories.write(tmp_path, {"own.cpp": source})
+    assert output_of(*RUN, "-c", script, cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path / "built") == "compiled"
 
 
 def test_a_misspelt_name_is_reported(monkeypatch):

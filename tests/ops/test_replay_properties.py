@@ -155,7 +155,7 @@ def test_one_tensor_may_stand_in_several_lists_and_entries(device, layout):
 def test_large_filters_give_the_clamps_value(kernel_device, tap):
     x, f = torch.full([1, 1, 20, 20], 30.0, device=kernel_device).half(), torch.ones(12, device=kernel_device)
     y = fusedops.filtered_lrelu(x, f * tap, f / 12, x.new_zeros(1), 2, 2, clamp=256)
-    assert y.unique().tolist() == [256]
+    assert y.float().unique().tolist() == [256]
 
 
 SCALES = st.sampled_from([1.0, 30.0, 1e-2])
@@ -167,9 +167,10 @@ def test_float16_does_not_overflow_on_the_way_to_a_finite_result(kernel_device):
         (up, down), layout = factors, data.draw(st.sampled_from(["contiguous", "channels_last"]))
         size = data.draw(st.sampled_from([1.0, 3e4]))
         x = (
-            random([1, 2, 5, data.draw(st.integers(5, 6))], torch.float16, kernel_device, layout)
+            random([1, 2, 5, data.draw(st.integers(5, 6))], torch.float32, kernel_device, layout)
             .clamp_(-2, 2)
             .mul_(size)
+            .half()
         )
         b = x.new_tensor([2 * size, -size]) if data.draw(st.booleans()) else None
         shapes = [[6 * factor] if factor > 1 else [1, 1] for factor in factors]
@@ -189,7 +190,7 @@ def test_float16_does_not_overflow_on_the_way_to_a_finite_result(kernel_device):
             def op(x):
                 return fusedops.upfirdn2d(x, fu, up, down, 20, gain=gain)
 
-        got, want = op(x.requires_grad_(trained)), op(x.detach().float())
+        got, want = op(x.requires_grad_(trained)).float(), op(x.detach().float())
         # Rounding between the passes is relative to the largest result, so only those well within range are compared.
         fits = want.abs() < 6e4 - 0.01 * want.abs().max()
         assert got[fits].isfinite().all()
@@ -201,7 +202,7 @@ def test_float16_does_not_overflow_on_the_way_to_a_finite_result(kernel_device):
 
 def test_the_gradient_is_right_after_an_overflow_between_the_passes(kernel_device):
     x, f = (
-        random([1, 2, 21, 60], torch.float16, kernel_device).clamp_(-2, 2).mul_(3e4),
+        random([1, 2, 21, 60], torch.float32, kernel_device).clamp_(-2, 2).mul_(3e4).half(),
         torch.rand(12).to(kernel_device),
     )
     results = []
@@ -209,4 +210,4 @@ def test_the_gradient_is_right_after_an_overflow_between_the_passes(kernel_devic
         y = fusedops.filtered_lrelu(leaf, f, f / 1000, x.new_tensor([3e4, -3e4]), 2, 2, 10)
         results.append([y, *torch.autograd.grad(y, leaf, torch.full_like(y, 1000))])
     for got, want in zip(*results):
-        assert (got - want).norm() < 0.01 * want.norm()
+        assert (got.float() - want).norm() < 0.01 * want.norm()

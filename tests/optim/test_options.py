@@ -22,7 +22,7 @@ def test_sgd_without_momentum_steps_a_channels_last_parameter(device):
     p = torch.nn.Parameter(random([2, 3, 4, 5], torch.float32, device, "channels_last").zero_())
     p.grad = torch.ones(p.shape, device=device)
     optim.FusedSGD([p], lr=1).step()
-    assert p.unique().tolist() == [-1]
+    assert p.detach().unique().tolist() == [-1]
 
 
 def with_option(make, p, way, name, value):

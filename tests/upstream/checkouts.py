@@ -21,7 +21,9 @@ _FALLBACKS = ("Falling back to slow reference", "fusedops goes on without", "fus
 class Checkout:
     def __init__(self, source, scratch):
         self.source, self.scratch = source, scratch
-        self.root = Path(shutil.copytree(source, scratch / source.name, ignore=shutil.ignore_patterns(".git")))
+        self.root = Path(
+            shutil.copytree(source, scratch / source.name, symlinks=True, ignore=shutil.ignore_patterns(".git"))
+        )
         self.variables = {
             "PATH": scratch / "no-programs",
             "HOME": scratch,

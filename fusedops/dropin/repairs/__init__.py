@@ -43,6 +43,7 @@ REPAIRS = (
     Repair("adam-betas", ("torch.optim.adam",), behaviour.accept_integer_betas, r"betas\s*=\s*[\[(]0\s*,"),
     Repair("optimizer-wrappers", ("torch.optim.optimizer",), behaviour.accept_optimizer_wrappers,
            r"class (?:EMA|Lookahead)\((?:\w+\.)*Optimizer\)"),
+    Repair("plugin-modules", ("torch.utils.cpp_extension",), behaviour.register_plugins),
     Repair("jpeg-quality", ("cv2",), behaviour.accept_float_quality,
            r"IMWRITE_JPEG_QUALITY\), quality|add_jpg_compression\("),
     Repair("wandb-batches", ("wandb.sdk.data_types.image",), behaviour.accept_image_batches, r"wandb\.Image\("),

@@ -82,6 +82,18 @@ def accept_optimizer_wrappers(module: Any) -> None:
         setattr(module.Optimizer, name, _MadeOnDemand(name))
 
 
+def _with_registration(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    module = original(*args, **kwargs)
+    if str(getattr(module, "__name__", "")).endswith("_plugin"):
+        sys.modules.setdefault(module.__name__, module)
+    return module
+
+
+def register_plugins(cpp_extension: Any) -> None:
+    """NVIDIA's loader compiles a plugin and then imports it by name. torch no longer puts it in sys.modules."""
+    _around(cpp_extension, "load", _with_registration)
+
+
 def _with_integer_params(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def integers(params: Any) -> Any:
         return [int(value) for value in params] if isinstance(params, (list, tuple)) else params

@@ -12,8 +12,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Sequence
+    from typing import Any, Callable, Sequence, TypeVar
 
+    Function = TypeVar("Function", bound=Callable[..., Any])
     Callback = Callable[[ModuleType], object]
     Supplier = Callable[[str], "ModuleSpec | None"]
 else:
@@ -47,6 +48,14 @@ def _warn(message: str) -> None:
         print(message, file=sys.stderr)
 
 
+def transparent(function: Function) -> Function:
+    """For a wrapper round a library's code. A warning that the library aims at its caller must pass over our frame, or
+    the program's filters would miss it. `warnings` passes over files whose name has both of these words."""
+    if hasattr(function.__code__, "replace"):  # From Python 3.8.
+        function.__code__ = function.__code__.replace(co_filename="<fusedops, seen as importlib._bootstrap>")
+    return function
+
+
 def _notify(callback: Callback, module: ModuleType) -> None:
     attempt(f"its hook on {getattr(module, '__name__', module)}", callback, module)
 
@@ -69,6 +78,7 @@ class _NotifyingLoader:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
+    @transparent
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         for callback in _matching(_before, self._spec.name):

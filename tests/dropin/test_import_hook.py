@@ -106,3 +106,18 @@ def test_two_threads_cannot_deadlock(tmp_path, asked):
     """
     checkout = repositories.make(tmp_path, {"torch_utils/__init__.py": ""})
     assert output_of("-c", script, cwd=checkout) == "both finished"
+
+
+@needs_libraries
+def test_a_librarys_warnings_still_point_at_the_program():
+    script = """if True:
+        import numpy, scipy.linalg, torch, warnings
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            import scipy.misc
+            torch.has_cuda, scipy.linalg.sqrtm(numpy.eye(2, k=1))
+        print([(warning.filename, warning.lineno) for warning in caught])
+    """
+    alone = output_of("-c", script)
+    assert alone.count("<string>") >= 2
+    assert output_of(*RUN, "-c", script) == alone

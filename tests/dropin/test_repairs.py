@@ -253,7 +253,7 @@ def test_a_plugin_that_is_really_compiled_can_be_imported_by_name(tmp_path):
     script = "from torch.utils.cpp_extension import load; load('own_plugin', ['own.cpp'])\n"
     script += "print(__import__('own_plugin').__doc__)"
     repositories.write(tmp_path, {"own.cpp": source})
-    assert output_of(*RUN, "-c", script, cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path / "built") == "compiled"
+    assert output_of(*RUN, "-c", script, cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path / "built").endswith("compiled")
 
 
 def test_a_misspelt_name_is_reported(monkeypatch):

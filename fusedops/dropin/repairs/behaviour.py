@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any, Callable
 
-from fusedops.dropin import repairs
+from fusedops.dropin import imports, repairs
 
 # Layers of the known networks, each with a member that tells it from another class of that name.
 _KNOWN_LAYERS = {
@@ -21,10 +21,11 @@ _KNOWN_LAYERS = {
 
 def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
     """Make a method or function call `function(original, ...)`, once however often this is called."""
-    original = getattr(owner, name)
+    original, function = getattr(owner, name), imports.transparent(function)
     if getattr(original, "_fusedops_around", None) is not function:
 
         @functools.wraps(original)
+        @imports.transparent
         def method(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)
 

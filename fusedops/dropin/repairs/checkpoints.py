@@ -8,6 +8,8 @@ import os
 import re
 from typing import Any, BinaryIO, Callable, ContextManager
 
+from fusedops.dropin import imports
+
 # Given torch, the refusal and the open file, it returns what to load again under, or None to let the refusal stand.
 Remedy = Callable[[Any, Exception, BinaryIO], "ContextManager[Any] | None"]
 
@@ -19,6 +21,7 @@ def retry_refusals(torch: Any, remedy: Remedy) -> None:
         return
 
     @functools.wraps(original)
+    @imports.transparent
     def load(f: Any, *args: Any, **kwargs: Any) -> Any:
         is_path = isinstance(f, (str, os.PathLike))
         start = 0 if is_path else f.tell() if getattr(f, "seekable", bool)() else None

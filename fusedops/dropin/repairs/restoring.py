@@ -49,6 +49,7 @@ class _Twin:
     def __init__(self, call: Callable[..., Any], original: Any) -> None:
         self._call, self._original = call, original
 
+    @imports.transparent
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
@@ -82,6 +83,7 @@ def _with_argument(original: Any, row: Row) -> Any:
     if row in getattr(original, "_fusedops_rows", ()) or takes(original, name):
         return original
 
+    @imports.transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         if name in kwargs and not callers.is_trying(callers.caller()):
             value = kwargs.pop(name)
@@ -147,6 +149,7 @@ def _restore(name: str, rows: Sequence[Row], module: ModuleType) -> None:
         for row in wanted:
             imports.attempt(f"the repair {row.repair!r}", _restore_in_place, module, row)
 
+    @imports.transparent
     def lookup(attribute: str) -> Any:
         # The table comes first, because some libraries warn before they raise.
         value = _value(names.get(attribute))
@@ -163,7 +166,7 @@ def _restore(name: str, rows: Sequence[Row], module: ModuleType) -> None:
 
     put(in_place)
     is_needed = not names.keys() <= vars(module).keys() or (own_lookup and in_place)
-    if is_needed and getattr(own_lookup, "__code__", None) is not lookup.__code__:
+    if is_needed and getattr(own_lookup, "__module__", None) != __name__:
         vars(module)["__getattr__"] = lookup
 
 

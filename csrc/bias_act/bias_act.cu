@@ -4,9 +4,8 @@
 // The tensors are dense, and are seen as [outer, channels, step]. A plane is the `step` elements that share a bias; in
 // channels-last, step is 1. A pack is the 16 bytes that a thread moves in one access. There are three kernels:
 // - long planes: each warp takes a piece of one plane, so its bias is one number.
-// - short planes: the biases repeat with a period of channels * step elements. Each thread keeps to one position in
-// that
-//   period, so it loads its biases once.
+// - short planes: the biases repeat with a period of channels * step elements. Each thread keeps to one position
+//   in that period, so it loads its biases once.
 // - small tensors, which cannot fill the GPU and are bound by latency: each thread takes just two elements.
 // Partial sums go to a workspace, and a second kernel adds them in a fixed order, so the result repeats bit for bit.
 #include "bias_act/bias_act.h"

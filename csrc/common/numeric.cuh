@@ -132,6 +132,22 @@ __device__ __forceinline__ Pack load_read_only(const Pack* from) {
   return {{value.x, value.y, value.z, value.w}};
 }
 
+// Sixteen bytes of `low` then `high`, starting `bytes` into `low`.
+template <class T>
+__device__ __forceinline__ Pack shift_packs(const Pack& low, const Pack& high, int bytes) {
+  uint32_t word[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) word[i] = low.word[i], word[i + 4] = high.word[i];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) word[i] = bytes & 8 ? word[i + 2] : word[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) word[i] = bytes & 4 ? word[i + 1] : word[i];
+  Pack out;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) out.word[i] = sizeof(T) == 2 ? __funnelshift_r(word[i], word[i + 1], bytes * 8) : word[i];
+  return out;
+}
+
 // Builds a pack from elements `stride` apart. Only those in [first, last) are read; the others are zero.
 template <class T>
 __device__ __forceinline__ Pack gather(const T* from, int64_t stride = 1, int first = 0, int last = kPerPack<T>) {

@@ -91,22 +91,6 @@ struct TileGrid {
   }
 };
 
-// Sixteen bytes of `low` then `high`, starting `bytes` into `low`.
-template <class T>
-__device__ __forceinline__ Pack shift_packs(const Pack& low, const Pack& high, int bytes) {
-  uint32_t word[8];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) word[i] = low.word[i], word[i + 4] = high.word[i];
-#pragma unroll
-  for (int i = 0; i < 6; ++i) word[i] = bytes & 8 ? word[i + 2] : word[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) word[i] = bytes & 4 ? word[i + 1] : word[i];
-  Pack out;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) out.word[i] = sizeof(T) == 2 ? __funnelshift_r(word[i], word[i + 1], bytes * 8) : word[i];
-  return out;
-}
-
 // A tile is `rows` x `packs` packs of each of its planes. A line is plane * rows + row.
 struct TileShape {
   Divider rows, packs;

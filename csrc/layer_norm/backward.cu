@@ -3,7 +3,7 @@
 //   dx = invvar * (a - E[a] - h * E[a * h]) (no E[a] for RMS),  dw = sum of dy * h,  db = sum of dy
 //
 // A slot is a set of rows whose parts of dw and db are summed together. The slots' sums go to the workspace, as
-// [slot][dw, db][width], and a last kernel adds the slots in a fixed order, so the result repeats bit for bit.
+// [dw, db][slot][width], and a last kernel adds the slots in a fixed order, so the result repeats bit for bit.
 #include "layer_norm/rows.cuh"
 
 namespace fusedops {
@@ -11,11 +11,15 @@ inline namespace layer_norm_gradient {
 
 using Params = LayerNormBackwardParams;
 
+// The packed kernel's slots are a multiple of this. All the rows of a slot then have the same alignment, which its row
+// of the workspace shares. It is also a multiple of the groups in a block.
+constexpr int kSlotStep = 8;
+
 // The number of slots. It gives about two million partial sums of dw, and as many of db: enough threads for the largest
-// GPU, and small beside its cache. It is a multiple of four, the most groups that a block has.
+// GPU, and small beside its cache.
 inline int slot_count(const NormShape& shape) {
   return static_cast<int>(
-      round_up(lesser(shape.rows, greater<int64_t>(1, lesser<int64_t>((1 << 21) / shape.width, 4096))), 4));
+      round_up(lesser(shape.rows, greater<int64_t>(1, lesser<int64_t>((1 << 21) / shape.width, 4096))), kSlotStep));
 }
 
 struct Job {
@@ -35,38 +39,41 @@ __device__ __forceinline__ R inverse_weight(const Params& p, R w) {
 }
 
 // A thread's part of one row.
-template <int kPacks>
+template <class S>
 struct Held {
-  Pack z[kPacks], dy[kPacks];
+  Pack z[S::kPacks], dy[S::kPacks];
+  typename S::T loose_z, loose_dy;
   float mean, invvar;
 };
 
 // The sums of dw and db take so many registers that few threads are resident. To hide latency, each thread prefetches
 // its next row where registers allow. The weights then stay in shared memory, because loads from global memory would
 // queue behind the prefetch.
-template <class P>
-constexpr bool kFetchesEarly = P::kPacks * P::kCount <= 16;
+template <class S>
+constexpr bool kFetchesEarly = S::kPacks * S::kCount <= 16;
 
-template <class P, bool kFromOutput>
+template <class S, bool kFromOutput>
 __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
-  using T = typename P::T;
-  constexpr int kPacks = P::kPacks, kCount = P::kCount;
-  constexpr bool kEarly = kFetchesEarly<P>;
+  using T = typename S::T;
+  constexpr int kPacks = S::kPacks, kCount = S::kCount;
+  constexpr bool kEarly = kFetchesEarly<S>;
   const Params& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot), width = static_cast<int>(p.shape.width);
-  const float share = 1.f / width;
+  const float inverse_width = 1.f / width;
   slot += blockIdx.x * job.group.quotient(blockDim.x);
-  const auto place = [&](int i) { return P{lane + i * group, width}; };
+  const auto row_of = [&](const Array& matrix, int64_t row) { return static_cast<T*>(matrix.data) + row * width; };
+  const S own(row_of(p.dx, slot), width, lane, group);
   const auto fetch = [&](int64_t row) {
     const bool real = row < p.shape.rows;
-    Held<kPacks> held = {};
+    Held<S> held = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (!real || !place(i).exists()) continue;
-      held.z[i] = place(i).load(static_cast<const T*>(p.z.data) + row * width);
-      held.dy[i] = place(i).load(static_cast<const T*>(p.dy.data) + row * width);
+      if (!real || !own.has(i)) continue;
+      held.z[i] = own.fetch(row_of(p.z, row), i);
+      held.dy[i] = own.fetch(row_of(p.dy, row), i);
     }
+    if (real && own.has_loose) held.loose_z = row_of(p.z, row)[own.loose], held.loose_dy = row_of(p.dy, row)[own.loose];
     if (real && p.mean) held.mean = static_cast<const float*>(p.mean)[row];
     if (real) held.invvar = static_cast<const float*>(p.invvar)[row];
     return held;
@@ -75,63 +82,78 @@ __global__ void __launch_bounds__(kMaxGroup) packed_kernel(const Job job) {
   Pack* const kept = reinterpret_cast<Pack*>(shared_memory() + kReduceBytes<float, 2>) + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (!kEarly || !place(i).exists()) break;
+    if (!kEarly || !own.has(i)) break;
     float w[kCount];
-    place(i).load_parameters(p.weight, 1, w);
+    own.load_parameters(p.weight, i, 1, w);
 #pragma unroll
     for (int e = 0; e < kCount; e += 4) kept[(i * kCount + e) / 4 * blockDim.x] = pack<float>(w + e);
   }
+  const float loose_w = own.loose_parameter(p.weight, 1), loose_b = kFromOutput ? own.loose_parameter(p.bias, 0) : 0;
 
-  float dw[kPacks][kCount] = {}, db[kPacks][kCount] = {};
-  Held<kPacks> next = {};
+  float dw[kPacks][kCount] = {}, db[kPacks][kCount] = {}, loose_dw = 0, loose_db = 0;
+  Held<S> next = {};
   if (kEarly) next = fetch(slot);
 #pragma unroll 1
   for (int64_t row = slot; row - slot < p.shape.rows; row += job.slots) {
     const bool real = row < p.shape.rows;
-    const Held<kPacks> held = kEarly ? next : fetch(row);
+    Held<S> held = kEarly ? next : fetch(row);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      if (!real || !own.has(i)) continue;
+      held.z[i] = own.settle(held.z[i], row_of(p.z, row), i);
+      held.dy[i] = own.settle(held.dy[i], row_of(p.dy, row), i);
+    }
     if (kEarly) next = fetch(row + job.slots);
+    const auto normalised = [&](float z, float w, float b) {
+      return kFromOutput ? (z - b) * inverse_weight(p, w) : (z - held.mean) * held.invvar;
+    };
     // Unpacking twice takes fewer registers than keeping the values across the reduction.
     const auto for_pack = [&](int i, auto visit) {
-      float z[kCount], g[kCount], w[kCount], b[kCount];
+      float z[kCount], g[kCount], w[kCount], b[kCount] = {};
       unpack<T>(held.z[i], z);
       unpack<T>(held.dy[i], g);
 #pragma unroll
       for (int e = 0; kEarly && e < kCount; e += 4) unpack<float>(Pack(kept[(i * kCount + e) / 4 * blockDim.x]), w + e);
-      if (!kEarly) place(i).load_parameters(p.weight, 1, w);
-      if (kFromOutput) place(i).load_parameters(p.bias, 0, b);
+      if (!kEarly) own.load_parameters(p.weight, i, 1, w);
+      if (kFromOutput) own.load_parameters(p.bias, i, 0, b);
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) {
-        const float h = kFromOutput ? (z[e] - b[e]) * inverse_weight(p, w[e]) : (z[e] - held.mean) * held.invvar;
-        visit(e, g[e], g[e] * w[e], place(i).has(e) ? h : 0.f);
-      }
+      for (int e = 0; e < kCount; ++e) visit(e, g[e], g[e] * w[e], normalised(z[e], w[e], b[e]));
     };
+    const float loose_g = widen(held.loose_dy), loose_a = loose_g * loose_w;
+    const float loose_h = normalised(widen(held.loose_z), loose_w, loose_b);
     float sums[2] = {};
+    if (real && own.has_loose)
+      sums[0] = loose_a, sums[1] = loose_a * loose_h, loose_dw += loose_g * loose_h, loose_db += loose_g;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (!real || !place(i).exists()) break;
+      if (!real || !own.has(i)) break;
       for_pack(i, [&](int e, float g, float a, float h) {
         sums[0] += a, sums[1] += a * h, dw[i][e] += g * h, db[i][e] += g;
       });
     }
     reduce(sums, group);
-    const float shift = p.rms ? 0.f : sums[0] * share, tilt = sums[1] * share;
+    const float shift = p.rms ? 0.f : sums[0] * inverse_width, tilt = sums[1] * inverse_width;
+    const auto gradient = [&](float a, float h) { return held.invvar * (a - shift - h * tilt); };
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (!real || !place(i).exists()) break;
+      if (!real || !own.has(i)) break;
       float dx[kCount];
-      for_pack(i, [&](int e, float, float a, float h) { dx[e] = held.invvar * (a - shift - h * tilt); });
-      place(i).store(static_cast<T*>(p.dx.data) + row * width, dx);
+      for_pack(i, [&](int e, float, float a, float h) { dx[e] = gradient(a, h); });
+      own.store(row_of(p.dx, row), i, dx);
     }
+    if (real && own.has_loose) row_of(p.dx, row)[own.loose] = narrow<T>(gradient(loose_a, loose_h));
   }
 
   if (!p.workspace) return;
-  float* const partials = static_cast<float*>(p.workspace) + int64_t{slot} * 2 * width;
+  float* const dw_row = static_cast<float*>(p.workspace) + int64_t{slot} * width;
+  float* const db_row = dw_row + int64_t{job.slots} * width;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (!place(i).exists()) break;
-    place(i).store(partials, dw[i]);
-    place(i).store(partials + width, db[i]);
+    if (!own.has(i)) break;
+    own.store(dw_row, i, dw[i]);
+    own.store(db_row, i, db[i]);
   }
+  if (own.has_loose) dw_row[own.loose] = loose_dw, db_row[own.loose] = loose_db;
 }
 
 template <class R>
@@ -198,8 +220,8 @@ __global__ void __launch_bounds__(kColumnThreads) any_parameters_kernel(const Jo
       if (i < rows.count) dw += g[i] * ((z[i] - shift[i]) * scale[i]), db += g[i];
     }
   });
-  static_cast<R*>(p.workspace)[2 * slot * width + column] = dw;
-  static_cast<R*>(p.workspace)[(2 * slot + 1) * width + column] = db;
+  static_cast<R*>(p.workspace)[slot * width + column] = dw;
+  static_cast<R*>(p.workspace)[(job.slots + slot) * width + column] = db;
 }
 
 constexpr int kFinishWarps = 32;
@@ -211,12 +233,12 @@ __global__ void __launch_bounds__(kFinishWarps* kWarp) finish_kernel(const Job j
   const int64_t width = p.shape.width, item = int64_t{blockIdx.x} * kWarp + threadIdx.x % kWarp;
   const int warps = blockDim.x / kWarp;
   R* const shared = reinterpret_cast<R*>(shared_memory());
+  const int64_t top = item < width ? item : item + (job.slots - 1) * width;  // This sum's term of slot 0.
   R sum = 0;
   if (item < 2 * width) {
     for_batches(threadIdx.x / kWarp, warps, job.slots, [&](const Batch& slots) {
       R terms[kBatch];
-      Batch{2 * width * slots.first + item, 2 * width * slots.step, slots.count}.load({p.workspace, kDTypeOf<R>}, R(0),
-                                                                                      terms);
+      Batch{top + width * slots.first, width * slots.step, slots.count}.load({p.workspace, kDTypeOf<R>}, R(0), terms);
 #pragma unroll
       for (R term : terms) sum += term;
     });
@@ -235,14 +257,14 @@ Status run(const Params& params, Stream stream) {
   Job job = {params, Divider(1), slot_count(shape)};
   Status status = nullptr;
   const auto packed = [&](auto groups) {
-    using P = typename decltype(groups)::Packs;
+    using S = typename decltype(groups)::Shares;
     job.group = Divider(groups.threads);
-    const auto kernel = params.z_is_output ? packed_kernel<P, true> : packed_kernel<P, false>;
+    const auto kernel = params.z_is_output ? packed_kernel<S, true> : packed_kernel<S, false>;
     const int threads = groups.threads * groups.per_block;
-    const size_t shared = kReduceBytes<float, 2> + kFetchesEarly<P> * threads * P::kPacks * P::kCount * sizeof(float);
-    const int blocks = lesser(job.slots / groups.per_block, resident_blocks(kernel, threads, shared));
-    job.slots = blocks * groups.per_block;
-    status = launch(kernel, blocks, threads, shared, stream, job);
+    const size_t shared = kReduceBytes<float, 2> + kFetchesEarly<S> * threads * S::kPacks * S::kCount * sizeof(float);
+    const int resident = resident_blocks(kernel, threads, shared) * groups.per_block;
+    job.slots = lesser(job.slots, greater(resident / kSlotStep, 1) * kSlotStep);
+    status = launch(kernel, job.slots / groups.per_block, threads, shared, stream, job);
   };
   if (shape.is_float64 ||
       !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed)) {

@@ -13,56 +13,59 @@ struct Job {
   Divider group;
 };
 
-template <class P>
+template <class S>
 __global__ void __launch_bounds__(kMaxGroup, 2) packed_kernel(const Job job) {
-  using T = typename P::T;
-  constexpr int kPacks = P::kPacks, kCount = P::kCount;
+  using T = typename S::T;
+  constexpr int kPacks = S::kPacks, kCount = S::kCount;
   const LayerNormParams& p = job.params;
   int slot = threadIdx.x;
   const int group = job.group.divisor, lane = job.group.peel(slot);
   const int64_t row = int64_t{blockIdx.x} * job.group.quotient(blockDim.x) + slot;
   const int width = row < p.shape.rows ? static_cast<int>(p.shape.width) : 0;
-  const float share = 1.f / static_cast<int>(p.shape.width);
+  const float inverse_width = 1.f / static_cast<int>(p.shape.width);
+  const T* const from = static_cast<const T*>(p.x.data) + row * width;
+  T* const to = static_cast<T*>(p.y.data) + row * width;
+  const S own(to, width, lane, group);
 
   Pack loaded[kPacks] = {};
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const P place = {lane + i * group, width};
-    if (place.exists()) loaded[i] = place.load(static_cast<const T*>(p.x.data) + row * width);
+    if (own.has(i)) loaded[i] = own.fetch(from, i);
   }
-  float x[kPacks][kCount], sum[1] = {}, squares[1] = {};
+  float x[kPacks][kCount], loose = own.has_loose ? widen(from[own.loose]) : 0.f;
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) unpack<T>(loaded[i], x[i]);
+  for (int i = 0; i < kPacks; ++i) unpack<T>(own.has(i) ? own.settle(loaded[i], from, i) : loaded[i], x[i]);
+  float sum[1] = {};
   if (p.mean) {
+    sum[0] = loose;
 #pragma unroll
     for (int i = 0; i < kPacks * kCount; ++i) sum[0] += x[i / kCount][i % kCount];
     reduce(sum, group);
   }
-  const float mean = sum[0] * share;
+  const float mean = sum[0] * inverse_width;
+  if (own.has_loose) loose -= mean;
+  float squares[1] = {loose * loose};
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const P place = {lane + i * group, width};
-    if (!place.exists()) break;
+    if (!own.has(i)) break;
 #pragma unroll
-    for (int e = 0; e < kCount; ++e) {
-      x[i][e] = place.has(e) ? x[i][e] - mean : 0.f;
-      squares[0] += x[i][e] * x[i][e];
-    }
+    for (float& value : x[i]) value -= mean, squares[0] += value * value;
   }
   reduce(squares, group);
-  const float invvar = 1 / sqrtf(squares[0] * share + static_cast<float>(p.eps));
+  const float invvar = 1 / sqrtf(squares[0] * inverse_width + static_cast<float>(p.eps));
 
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const P place = {lane + i * group, width};
-    if (!place.exists()) break;
+    if (!own.has(i)) break;
     float w[kCount], b[kCount];
-    place.load_parameters(p.weight, 1, w);
-    place.load_parameters(p.bias, 0, b);
+    own.load_parameters(p.weight, i, 1, w);
+    own.load_parameters(p.bias, i, 0, b);
 #pragma unroll
     for (int e = 0; e < kCount; ++e) x[i][e] = x[i][e] * invvar * w[e] + b[e];
-    place.store(static_cast<T*>(p.y.data) + row * width, x[i]);
+    own.store(to, i, x[i]);
   }
+  if (own.has_loose)
+    to[own.loose] = narrow<T>(loose * invvar * own.loose_parameter(p.weight, 1) + own.loose_parameter(p.bias, 0));
   if (lane || !width) return;
   static_cast<float*>(p.invvar)[row] = invvar;
   if (p.mean) static_cast<float*>(p.mean)[row] = mean;
@@ -115,7 +118,7 @@ Status layer_norm(const LayerNormParams& params, Stream stream) {
   Status status = nullptr;
   const auto packed = [&](auto groups) {
     status =
-        launch(packed_kernel<typename decltype(groups)::Packs>, ceil_div(shape.rows, groups.per_block),
+        launch(packed_kernel<typename decltype(groups)::Shares>, ceil_div(shape.rows, groups.per_block),
                groups.threads * groups.per_block, kReduceBytes<float, 1>, stream, Job{params, Divider(groups.threads)});
   };
   if (!shape.is_float64 &&

@@ -24,6 +24,7 @@ struct LayerNormParams {
   double eps;
 };
 
+// `dx` and `workspace` start at a multiple of 16 bytes.
 struct LayerNormBackwardParams {
   Array dx, d_weight, d_bias, dy, z, weight, bias;
   const void *mean, *invvar;  // `mean` is null for RMS, and if z_is_output.

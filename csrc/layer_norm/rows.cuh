@@ -15,64 +15,80 @@ namespace fusedops {
 
 constexpr int kMaxGroup = 512;
 
-// Which elements of a row make up the pack that a thread holds. In an aligned row they are neighbours. Otherwise they
-// are a warp apart, so that a warp's lanes still read and write neighbours.
+// One thread's share of a row. The row's body is whole packs that are aligned in the output, dealt out to the threads
+// in turn. Unless every operand is aligned, one to two packs' worth of elements at each end stay out of the body. These
+// are the loose elements, and the first warp takes them, one a lane. An operand whose body is not aligned is read
+// through the aligned packs around it, which the loose elements keep inside the row.
 template <class Element, int kPackCount, bool kIsAligned>
-struct Packing {
+struct Share {
   using T = Element;
-  static constexpr int kPacks = kPackCount, kCount = kPerPack<T>, kStep = kIsAligned ? 1 : kWarp;
+  static constexpr int kPacks = kPackCount, kCount = kPerPack<T>;
   static constexpr bool kAligned = kIsAligned;
-  int index, width;
+  int lane, group, head = 0, packs, loose = 0;  // `loose` is this thread's column.
+  bool has_loose = false;
 
-  static int64_t packs_in(int64_t width) { return ceil_div(width, kCount * kStep) * kStep; }
+  __device__ __forceinline__ Share(const T* output, int width, int own_lane, int threads)
+      : lane(own_lane), group(threads), packs(width / kCount) {
+    if (kAligned) return;
+    head = kCount + -reinterpret_cast<uintptr_t>(output) % sizeof(Pack) / sizeof(T);
+    packs = greater(width - head - kCount, 0) / kCount;
+    loose = lane < head ? lane : lane + packs * kCount;
+    has_loose = loose < width;
+  }
 
-  __device__ __forceinline__ int first() const { return (index & -kStep) * kCount + (index & (kStep - 1)); }
-  __device__ __forceinline__ bool exists() const { return kAligned ? index < width / kCount : first() < width; }
-  // For a pack that exists. The elements that it lacks are read as zeros.
-  __device__ __forceinline__ bool has(int element) const { return kAligned || element * kStep < width - first(); }
+  __device__ __forceinline__ bool has(int i) const { return lane + i * group < packs; }
+  __device__ __forceinline__ int column(int i) const { return head + (lane + i * group) * kCount; }
 
-  // `part` counts the packs of S that it takes to hold as many elements.
   template <class S>
-  __device__ __forceinline__ Pack load(const S* row, int part = 0) const {
-    if constexpr (kAligned) {
-      return load_read_only(reinterpret_cast<const Pack*>(row) + index * (kCount / kPerPack<S>)+part);
-    } else {
-      const int start = first() + part * kPerPack<S> * kStep;
-      return gather(row + start, kStep, 0, ceil_div(width - start, kStep));
-    }
+  __device__ __forceinline__ int skew(const S* row) const {
+    return kAligned ? 0 : reinterpret_cast<uintptr_t>(row + head) % sizeof(Pack);
+  }
+
+  // The aligned pack in which pack i starts, or a later one. `settle` makes pack i of it, and waits for the load.
+  template <class S>
+  __device__ __forceinline__ Pack fetch(const S* row, int i, int later = 0) const {
+    return load_read_only(reinterpret_cast<const Pack*>(row + column(i) - skew(row) / sizeof(S)) + later);
   }
 
   template <class S>
-  __device__ __forceinline__ void store(S* row, const float (&values)[kCount]) const {
+  __device__ __forceinline__ Pack settle(const Pack& fetched, const S* row, int i) const {
+    return skew(row) ? shift_packs<S>(fetched, fetch(row, i, 1), skew(row)) : fetched;
+  }
+
+  template <class S>
+  __device__ __forceinline__ void store(S* row, int i, const float (&values)[kCount]) const {
 #pragma unroll
-    for (int e = 0; e < kCount; e += kAligned ? kPerPack<S> : 1) {
-      if constexpr (kAligned)
-        reinterpret_cast<Pack*>(row)[index * (kCount / kPerPack<S>)+e / kPerPack<S>] = pack<S>(values + e);
-      if (!kAligned && has(e)) (row + first())[e * kStep] = narrow<S>(values[e]);
-    }
+    for (int e = 0; e < kCount; e += kPerPack<S>) *reinterpret_cast<Pack*>(row + column(i) + e) = pack<S>(values + e);
   }
 
-  __device__ __forceinline__ void load_parameters(const Array& array, float absent, float (&out)[kCount]) const {
+  __device__ __forceinline__ void load_parameters(const Array& array, int i, float absent, float (&out)[kCount]) const {
     if (!array.data) {
 #pragma unroll
       for (float& value : out) value = absent;
     } else if (array.dtype == DType::kFloat32) {
 #pragma unroll
-      for (int i = 0; i < kCount / 4; ++i) unpack<float>(load(static_cast<const float*>(array.data), i), out + 4 * i);
+      for (int e = 0; e < kCount; e += 4) {
+        const float* const row = static_cast<const float*>(array.data) + e;
+        unpack<float>(settle(fetch(row, i), row, i), out + e);
+      }
     } else {
-      unpack<T>(load(static_cast<const T*>(array.data)), out);
+      const T* const row = static_cast<const T*>(array.data);
+      unpack<T>(settle(fetch(row, i), row, i), out);
     }
+  }
+
+  __device__ __forceinline__ float loose_parameter(const Array& array, float absent) const {
+    return has_loose && array.data ? load_parameter<T>(array.data, array.dtype == DType::kFloat32, loose) : absent;
   }
 };
 
-template <class P>
+template <class S>
 struct Groups {
-  using Packs = P;
+  using Shares = S;
   int threads, per_block;
 
-  explicit Groups(int64_t width)
-      : threads(static_cast<int>(round_up(ceil_div(P::packs_in(width), P::kPacks), kWarp))),
-        per_block(greater(1, 128 / threads)) {}
+  explicit Groups(int64_t packs)
+      : threads(static_cast<int>(round_up(ceil_div(packs, S::kPacks), kWarp))), per_block(greater(1, 128 / threads)) {}
 };
 
 // Calls `body` with the Groups of a packed kernel and returns true, if one fits. Parameters may be float32 or T.
@@ -81,23 +97,25 @@ template <class Body>
 bool try_packed(int64_t width, std::initializer_list<Array> matrices, std::initializer_list<Array> parameters,
                 int short_row, Body body) {
   const DType dtype = matrices.begin()->dtype;
-  const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8, packs = ceil_div(width, per_pack);
-  bool fits = dtype != DType::kFloat64 && packs <= 4 * kMaxGroup, aligned = width % per_pack == 0;
+  const int64_t per_pack = dtype == DType::kFloat32 ? 4 : 8;
+  bool fits = dtype != DType::kFloat64, aligned = width % per_pack == 0;
   for (const Array& array : matrices) fits &= array.dtype == dtype, aligned &= is_pack_aligned(array.data);
   for (const Array& array : parameters) {
     fits &= !array.data || array.dtype == dtype || array.dtype == DType::kFloat32;
     aligned &= is_pack_aligned(array.data);
   }
+  const int64_t packs = greater<int64_t>(width / per_pack - (aligned ? 0 : 2), 1);
+  if (!fits || packs > 4 * kMaxGroup) return false;
   const auto with_packs = [&](auto element) {
     using T = decltype(element);
     if (packs <= short_row)
-      return aligned ? body(Groups<Packing<T, 2, true>>(width)) : body(Groups<Packing<T, 2, false>>(width));
-    return aligned ? body(Groups<Packing<T, 4, true>>(width)) : body(Groups<Packing<T, 4, false>>(width));
+      return aligned ? body(Groups<Share<T, 2, true>>(packs)) : body(Groups<Share<T, 2, false>>(packs));
+    return aligned ? body(Groups<Share<T, 4, true>>(packs)) : body(Groups<Share<T, 4, false>>(packs));
   };
-  if (fits && dtype == DType::kFloat16) with_packs(Half{});
-  if (fits && dtype == DType::kBFloat16) with_packs(BFloat16{});
-  if (fits && dtype == DType::kFloat32) with_packs(float{});
-  return fits;
+  if (dtype == DType::kFloat16) with_packs(Half{});
+  if (dtype == DType::kBFloat16) with_packs(BFloat16{});
+  if (dtype == DType::kFloat32) with_packs(float{});
+  return true;
 }
 
 // The other kernels move kBatch elements at a time, so that the dtype is looked at once and the loads overlap.

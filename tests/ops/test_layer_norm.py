@@ -33,6 +33,21 @@ def test_against_float64(device, dtype, rms, lean, shape):
         assert_close(result, expected, max(dtype, result.dtype, key=TOLERANCE.get))
 
 
+@pytest.mark.parametrize("width", [5, 17, 31, 32, 45, 531, 1040])
+@pytest.mark.parametrize("shifted", ["x", "dy", "w", "x dy w b"])
+@pytest.mark.parametrize(("dtype", "w_dtype"), [(torch.half,) * 2, (torch.half, torch.float), (torch.float,) * 2])
+def test_operands_that_are_aligned_differently(kernel_device, dtype, w_dtype, shifted, width):
+    layout = {name: "misaligned" if name in shifted.split() else "contiguous" for name in ("x", "dy", "w", "b")}
+    x, dy = (random([27, width], dtype, kernel_device, layout[name]) for name in ("x", "dy"))
+    w, b = (random([width], w_dtype, kernel_device, layout[name]) for name in "wb")
+    inputs = [tensor.requires_grad_() for tensor in (x, w, b)]
+    inputs_64 = [exact(tensor) for tensor in inputs]
+    y, want = ours(*inputs, False, False), by_definition(*inputs_64, False)
+    got, wanted = torch.autograd.grad(y, inputs, dy), torch.autograd.grad(want, inputs_64, exact(dy))
+    for result, expected in zip([y, *got], [want, *wanted]):
+        assert_close(result, expected)
+
+
 def test_more_rows_than_slots(device):
     x, w = random([4101, 8], torch.float32, device), torch.ones(8, device=device, requires_grad=True)
     y = fusedops.rms_norm(x, 8, w)

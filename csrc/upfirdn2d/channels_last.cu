@@ -158,10 +158,12 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
                       A::first_input(params.pad_y),
                       end_of<T>(params.x)};
   const bool packed = has_packed_pixels<T>(params.x) && has_packed_pixels<T>(params.y);
-  // On other images this kernel beats direct.cu only in 16 bits, without downsampling, and if at least half of its
-  // threads have channels that exist.
+  // Threads whose channels do not exist are idle, and shifting costs instructions. These are the cases in which this
+  // kernel is still quicker than interleaved.cu and direct.cu.
   constexpr bool kTakesAny = sizeof(T) == 2 && A::kDown == 1;
-  if (!packed && !(kTakesAny && 2 * size.c >= round_up(size.c, kPixelPacks * kPerPack<T>))) return false;
+  const int64_t busy_quarters = 4 * size.c / round_up(size.c, kPixelPacks * kPerPack<T>);
+  const bool shifts_well = kTakesAny && (A::kUp == 1 ? busy_quarters >= 3 : has_packed_pixels<T>(params.y));
+  if (busy_quarters < 2 || !(packed || shifts_well)) return false;
   status = launch(packed ? channels_last_kernel<T, A, true> : channels_last_kernel<T, A, !kTakesAny>, job.grid.blocks,
                   kThreads, G::kSharedBytes, stream, job);
   return true;

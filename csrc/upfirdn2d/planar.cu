@@ -219,9 +219,6 @@ bool attempt(const Upfirdn2dParams& params, Stream stream, Status& status) {
   return true;
 }
 
-using Up12 = Axis<2, 1, 12>;
-using Down12 = Axis<1, 2, 12>;
-
 }  // namespace planar
 
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status) {

@@ -8,6 +8,7 @@ namespace fusedops {
 
 bool try_channels_last(const Upfirdn2dParams& params, Stream stream, Status& status);
 bool try_direct(const Upfirdn2dParams& params, Stream stream, Status& status);
+bool try_interleaved(const Upfirdn2dParams& params, Stream stream, Status& status);
 bool try_planar(const Upfirdn2dParams& params, Stream stream, Status& status);
 Status run_direct(const Upfirdn2dParams& params, Stream stream);
 Status run_general(const Upfirdn2dParams& params, Stream stream);

@@ -29,5 +29,7 @@ bool with_tuned_dtype(DType dtype, Body body) {
 using Same4 = Axis<1, 1, 4>;
 using Up4 = Axis<2, 1, 4>;
 using Down4 = Axis<1, 2, 4>;
+using Up12 = Axis<2, 1, 12>;
+using Down12 = Axis<1, 2, 12>;
 
 }  // namespace fusedops

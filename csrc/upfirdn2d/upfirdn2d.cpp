@@ -8,7 +8,8 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
   // Tuned kernels pad a filter with zeros to their own size, and zero times inf is NaN. A single tap only moves
   // pixels, so it must not spread anything.
   const bool single_tap = params.filter.width == 1 && params.filter.height == 1;
-  // Filling a tile costs a few microseconds and reads along rows, so small and channels-last images go to direct.cu.
+  // Filling a tile costs a few microseconds and reads along rows, so small images go to direct.cu. So do the
+  // channels-last images that neither kernel for that layout takes.
   constexpr int64_t kSmallPixels = 4096;  // Of the larger image, for each multiprocessor.
   const Dims &in = params.x.size, &out = params.y.size;
   const int64_t plane = in.h * in.w > out.h * out.w ? in.h * in.w : out.h * out.w;
@@ -16,6 +17,7 @@ Status upfirdn2d(const Upfirdn2dParams& params, Stream stream) {
              channels_last = is_channels_last(params.y);
   Status status = nullptr;
   if (!single_tap && try_channels_last(params, stream, status)) return status;
+  if (!single_tap && channels_last && !tiny && try_interleaved(params, stream, status)) return status;
   if (!single_tap && (tiny || channels_last) && try_direct(params, stream, status)) return status;
   // A tile of channels-last pixels is filled an element at a time. That pays only for a very large filter on few
   // channels.

@@ -112,6 +112,16 @@ def test_channels_last_of_many_tiles(kernel_device, kernel):
     assert fusedops.upfirdn2d(x, None).is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize("shape", [[2, 3, 70, 150], [1, 13, 21, 40], [1, 51, 19, 21]], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["float16", "float32"])
+@pytest.mark.parametrize("kernel", ["blur", "blur-3x2", "up", "down", "up-x", "down-x", "up-y", "down-y"])
+def test_pixels_that_are_not_whole_packs(kernel_device, kernel, dtype, shape):
+    size, up, down = KERNELS[kernel]
+    x, f = random(shape, dtype, kernel_device, "channels_last"), random(size, torch.float32, kernel_device)
+    for padding in ([2, 1, 3, 2], [-1, 3, -2, 6]):
+        compare(x, f, up=up, down=down, padding=padding, gain=2)
+
+
 @pytest.mark.parametrize(("layout", "channels"), [("contiguous", 2), ("sliced", 1), ("channels_last", 3)])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kernel", ["blur", "blur-3x2", "blur-separable", "up", "down"])

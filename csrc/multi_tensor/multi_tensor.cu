@@ -43,59 +43,81 @@ struct Combine {
   __device__ __forceinline__ float operator()(float a, float b) const { return largest ? fmaxf(a, b) : a + b; }
 };
 
-// Converting a value waits for its load, so the bits are fetched first and widened later.
-__device__ __forceinline__ Pack load_quad(const void* data, DType dtype, int quad) {
-  if (dtype == DType::kFloat32) return static_cast<const Pack*>(data)[quad];
-  const Words<2> bits = static_cast<const Words<2>*>(data)[quad];
-  return {{bits.word[0], bits.word[1]}};
-}
+// One list's part of a chunk, from its first quad on. A list that is not aligned there moves its quads by elements.
+struct Quads {
+  void* data;
+  DType dtype;
+  bool aligned;
 
-__device__ __forceinline__ void widen_quad(const Pack& bits, DType dtype, float* out) {
-  unpack<float>(bits, out);
-  if (dtype == DType::kFloat16) unpack<Half>(Words<2>{{bits.word[0], bits.word[1]}}, out);
-  if (dtype == DType::kBFloat16) unpack<BFloat16>(Words<2>{{bits.word[0], bits.word[1]}}, out);
-}
-
-__device__ __forceinline__ void store_quad(void* data, DType dtype, int quad, const float* in) {
-  if (dtype == DType::kFloat32) {
-    static_cast<Pack*>(data)[quad] = pack<float>(in);
-  } else {
-    static_cast<Words<2>*>(data)[quad] = dtype == DType::kFloat16 ? pack<Half, 2>(in) : pack<BFloat16, 2>(in);
+  // Converting a value waits for its load, so the bits are fetched first and widened later.
+  __device__ __forceinline__ Pack load(int quad) const {
+    if (aligned && dtype == DType::kFloat32) return static_cast<const Pack*>(data)[quad];
+    if (aligned) {
+      const Words<2> bits = static_cast<const Words<2>*>(data)[quad];
+      return {{bits.word[0], bits.word[1]}};
+    }
+    const auto elements = [&](const auto* from) { return Pack{{from[0], from[1], from[2], from[3]}}; };
+    return dtype == DType::kFloat32 ? elements(static_cast<const uint32_t*>(data) + quad * kQuad)
+                                    : elements(static_cast<const uint16_t*>(data) + quad * kQuad);
   }
-}
+
+  __device__ __forceinline__ void widen(const Pack& bits, float* out) const {
+    unpack<float>(bits, out);
+    if (dtype == DType::kFloat32) return;
+    Words<2> pairs = {{bits.word[0], bits.word[1]}};
+    if (!aligned) pairs = {{bits.word[0] | bits.word[1] << 16, bits.word[2] | bits.word[3] << 16}};
+    dtype == DType::kFloat16 ? unpack<Half>(pairs, out) : unpack<BFloat16>(pairs, out);
+  }
+
+  __device__ __forceinline__ void store(int quad, const float* in) const {
+    if (dtype == DType::kFloat32) {
+      if (aligned) static_cast<Pack*>(data)[quad] = pack<float>(in);
+#pragma unroll
+      for (int e = 0; !aligned && e < kQuad; ++e) static_cast<float*>(data)[quad * kQuad + e] = in[e];
+      return;
+    }
+    const Words<2> pairs = dtype == DType::kFloat16 ? pack<Half, 2>(in) : pack<BFloat16, 2>(in);
+    if (aligned) static_cast<Words<2>*>(data)[quad] = pairs;
+#pragma unroll
+    for (int e = 0; !aligned && e < kQuad; ++e)
+      static_cast<uint16_t*>(data)[quad * kQuad + e] = static_cast<uint16_t>(pairs.word[e / 2] >> e % 2 * 16);
+  }
+};
 
 template <class Rule>
 __device__ __forceinline__ void apply_chunk(Op<Rule>& op, const Entry& entry, void* const* data, int64_t begin,
                                             int count) {
   constexpr int kLists = Op<Rule>::kLists, kInFlight = kLists <= 2 ? 4 : 2;
   const unsigned present = (1u << entry.lists) - 1, reads = op.reads & present, writes = op.writes & present;
-  // Views of a flat buffer start anywhere, but usually at the same place in every list. Quads begin after a head of up
-  // to three elements.
+  // Views of a flat buffer start anywhere. Quads begin after a head of up to three elements, which aligns them in the
+  // last list: that one is a result or a state.
   const auto index_of = [&](int l) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(data[l]) >> (entry.dtype[l] == DType::kFloat32 ? 2 : 1) & 3);
   };
-  bool aligned = true;
+  int start = 0;
 #pragma unroll
-  for (int l = 1; l < kLists; ++l) aligned &= l >= entry.lists || index_of(l) == index_of(0);
-  const int head = aligned ? lesser(-index_of(0) & 3, count) : 0, quads = aligned ? (count - head) / kQuad : 0;
-  void* body[kLists];
+  for (int l = 0; l < kLists; ++l) start = l < entry.lists ? index_of(l) : start;
+  const int head = lesser(-start & 3, count), quads = (count - head) / kQuad;
+  Quads body[kLists];
 #pragma unroll
-  for (int l = 0; l < kLists; ++l)
-    body[l] = static_cast<char*>(data[l]) + (begin + head) * (entry.dtype[l] == DType::kFloat32 ? 4 : 2);
+  for (int l = 0; l < kLists; ++l) {
+    body[l] = {static_cast<char*>(data[l]) + (begin + head) * (entry.dtype[l] == DType::kFloat32 ? 4 : 2),
+               entry.dtype[l], index_of(l) == start};
+  }
 #pragma unroll 1
   for (int first = threadIdx.x; first < quads; first += kInFlight * kThreads) {
     Pack bits[kInFlight][kLists] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight * kLists; ++i) {
       const int l = i % kLists, quad = first + i / kLists * kThreads;
-      if (reads >> l & 1 && quad < quads) bits[i / kLists][l] = load_quad(body[l], entry.dtype[l], quad);
+      if (reads >> l & 1 && quad < quads) bits[i / kLists][l] = body[l].load(quad);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * kThreads >= quads) break;
       float values[kLists][kQuad];
 #pragma unroll
-      for (int l = 0; l < kLists; ++l) widen_quad(bits[i][l], entry.dtype[l], values[l]);
+      for (int l = 0; l < kLists; ++l) body[l].widen(bits[i][l], values[l]);
 #pragma unroll
       for (int e = 0; e < kQuad; ++e) {
         float element[kLists];
@@ -107,42 +129,21 @@ __device__ __forceinline__ void apply_chunk(Op<Rule>& op, const Entry& entry, vo
       }
 #pragma unroll
       for (int l = 0; l < kLists; ++l) {
-        if (writes >> l & 1) store_quad(body[l], entry.dtype[l], first + i * kThreads, values[l]);
+        if (writes >> l & 1) body[l].store(first + i * kThreads, values[l]);
       }
     }
   }
-  // The elements outside the quads, counted from the body: the head's are negative. Several are loaded at once, since
-  // lists that are aligned differently have no quads.
-  constexpr int kLoose = kLists <= 2 ? 8 : 4;
-  const int loose = count - quads * kQuad;
-  const auto place = [&](int i) { return i < head ? i - head : i - head + quads * kQuad; };
-#pragma unroll 1
-  for (int first = threadIdx.x; first < loose; first += kLoose * kThreads) {
-    Pack bits[kLoose][kLists] = {};
+  // The up to six elements outside the quads, counted from the first quad: the head's are negative.
+  const int own = threadIdx.x, loose = own - head + (own < head ? 0 : quads * kQuad);
+  if (head + loose >= count) return;
+  float element[kLists];
 #pragma unroll
-    for (int i = 0; i < kLoose * kLists; ++i) {
-      const int l = i % kLists, at = first + i / kLists * kThreads;
-      if (!(reads >> l & 1) || at >= loose) continue;
-      bits[i / kLists][l].word[0] = entry.dtype[l] == DType::kFloat32
-                                        ? static_cast<const uint32_t*>(body[l])[place(at)]
-                                        : static_cast<const uint16_t*>(body[l])[place(at)];
-    }
+  for (int l = 0; l < kLists; ++l)
+    element[l] = reads >> l & 1 ? load_any<float>(body[l].data, entry.dtype[l], loose) : 0;
+  op(element);
 #pragma unroll
-    for (int i = 0; i < kLoose; ++i) {
-      if (first + i * kThreads >= loose) break;
-      float element[kLists];
-#pragma unroll
-      for (int l = 0; l < kLists; ++l) {
-        float values[kQuad];
-        widen_quad(bits[i][l], entry.dtype[l], values);
-        element[l] = values[0];
-      }
-      op(element);
-#pragma unroll
-      for (int l = 0; l < kLists; ++l) {
-        if (writes >> l & 1) store_any(body[l], entry.dtype[l], place(first + i * kThreads), element[l]);
-      }
-    }
+  for (int l = 0; l < kLists; ++l) {
+    if (writes >> l & 1) store_any(body[l].data, entry.dtype[l], loose, element[l]);
   }
 }
 

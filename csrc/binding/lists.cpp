@@ -6,8 +6,7 @@ namespace fusedops {
 namespace {
 
 int64_t bytes_of(const TensorLists& table, int64_t entry, int list) {
-  const bool wide = table.words[table.tensor_at(entry, list) + 1] == int(DType::kFloat32);
-  return table.words[table.size_at(entry)] * (wide ? 4 : 2);
+  return table.words[table.size_at(entry)] * kElementBytes[table.words[table.tensor_at(entry, list) + 1]];
 }
 
 // As `tabulate` defines it. True also if there is no memory to find out.

@@ -22,8 +22,6 @@ struct DlExchange {
 };
 
 constexpr int kDlCpu = 1, kDlCuda = 2, kDlUnsigned = 1, kDlFloat = 2, kDlBrain = 4;
-// uint8, for saved signs, follows the values of DType.
-constexpr int kDTypes = 5;
 
 PyObject *tensor_type, *parameter_type, *dtypes[kDTypes], *is_neg, *untyped_storage;
 int (*borrow)(void*, DlTensor*);
@@ -44,7 +42,7 @@ bool read_exchanged(PyObject* tensor, Description& out) {
   const int floating = in.bits == 16 ? 0 : in.bits == 32 ? 2 : 3;
   out.dtype = in.code == kDlFloat                      ? floating
               : in.code == kDlBrain                    ? 1
-              : in.code == kDlUnsigned && in.bits == 8 ? 4
+              : in.code == kDlUnsigned && in.bits == 8 ? kUInt8
                                                        : -1;
   out.rank = in.rank;
   for (int axis = 0; axis < in.rank; ++axis) out.sizes[axis] = in.sizes[axis], out.strides[axis] = in.strides[axis];
@@ -77,7 +75,7 @@ bool lies_in_storage(PyObject* tensor, const Description& in) {
   const int64_t begin = storage.object ? call(storage.object, names.data_ptr).integer() : 0;
   if (begin <= 0) return false;
   const int64_t size = PyObject_Length(storage.object);
-  return size > 0 && in.end() <= begin + size * (untyped ? 1 : in.element_bytes());
+  return size > 0 && in.end() <= begin + size * (untyped ? 1 : kElementBytes[in.dtype]);
 }
 
 }  // namespace

@@ -33,6 +33,10 @@ inline PyObject* item_of(PyObject* sequence, Py_ssize_t index) {
 
 constexpr int kMaxRank = 8;
 
+// The binding numbers dtypes as DType does, and then uint8, for saved signs.
+constexpr int kUInt8 = 4, kDTypes = 5;
+constexpr int64_t kElementBytes[kDTypes] = {2, 2, 4, 8, 1};
+
 struct Description {
   int64_t address, device, dtype, rank, sizes[kMaxRank], strides[kMaxRank];  // The device is -1 unless it is a GPU.
 
@@ -42,13 +46,11 @@ struct Description {
     return product;
   }
 
-  int64_t element_bytes() const { return dtype == 4 ? 1 : dtype < 2 ? 2 : dtype == 2 ? 4 : 8; }
-
   // One past the last byte of a tensor that is not empty.
   int64_t end() const {
     int64_t last = 0;
     for (int axis = 0; axis < rank; ++axis) last += (sizes[axis] - 1) * strides[axis];
-    return address + (last + 1) * element_bytes();
+    return address + (last + 1) * kElementBytes[dtype];
   }
 
   bool is_contiguous() const {
@@ -78,7 +80,7 @@ struct Description {
 
 bool intern_names();
 
-// The value of DType, 4 for uint8, or -1 for any other object.
+// -1 for any object but those dtypes.
 int dtype_number(PyObject* dtype);
 
 // False, with no error set, unless the tensor is plain. If `may_flatten`, a contiguous one may be given one axis.

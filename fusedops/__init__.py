@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from fusedops.ops.grid_sample import grid_sample as grid_sample
     from fusedops.ops.layer_norm import layer_norm as layer_norm
     from fusedops.ops.layer_norm import rms_norm as rms_norm
+    from fusedops.ops.modulated_conv2d import modulated_conv2d as modulated_conv2d
+    from fusedops.ops.styled_act import styled_act as styled_act
     from fusedops.ops.upfirdn2d import upfirdn2d as upfirdn2d
 
 _HOMES = {
@@ -36,8 +38,10 @@ _HOMES = {
     "fused_leaky_relu": "ops.bias_act",
     "grid_sample": "ops.grid_sample",
     "layer_norm": "ops.layer_norm",
+    "modulated_conv2d": "ops.modulated_conv2d",
     "rms_norm": "ops.layer_norm",
     "setup_filter": "ops.filters",
+    "styled_act": "ops.styled_act",
     "upfirdn2d": "ops.upfirdn2d",
     "upsample2d": "ops.filters",
 }

@@ -37,6 +37,11 @@ def needs_torch(*version):
     return pytest.mark.skipif(version > TORCH_VERSION, reason=f"needs torch {version[0]}.{version[1]}")
 
 
+def skip_without_convolutions(dtype, device):
+    if device.type == "cpu" and dtype in (torch.float16, torch.bfloat16) and TORCH_VERSION < (2, 2):
+        pytest.skip("this torch has no 16-bit convolution on the CPU")
+
+
 def assert_close(got, want, dtype=None):
     assert got.shape == want.shape
     if want.numel():

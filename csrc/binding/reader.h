@@ -10,7 +10,9 @@
 #include "binding/tensors.h"
 #include "filtered_lrelu/filtered_lrelu.h"
 #include "layer_norm/layer_norm.h"
+#include "modulate/modulate.h"
 #include "multi_tensor/multi_tensor.h"
+#include "styled_act/styled_act.h"
 #include "upfirdn2d/upfirdn2d.h"
 
 namespace fusedops {
@@ -89,6 +91,18 @@ class Reader {
   void read(LayerNormBackwardParams& p) {
     (*this)(p.dx, p.d_weight, p.d_bias, p.dy, p.z, p.weight, p.bias, p.mean, p.invvar, p.workspace, p.shape, p.eps,
             p.rms, p.z_is_output);
+  }
+  void read(Features& f) { (*this)(f.data, f.dtype, f.channels, f.channels_last); }
+  void read(Factors& f) { (*this)(f.data, f.pitch); }
+  void read(ToRgb& r) { (*this)(r.image, r.weight, r.styles, r.bias, r.skip, r.planes, r.gain, r.clamp); }
+  void read(StyledActParams& p) {
+    (*this)(p.y, p.x, p.batch, p.channels, p.height, p.width, p.blur, p.scales, p.styles, p.noise, p.noise_strength,
+            p.bias, p.slope, p.gain, p.clamp, p.keep_nan, p.rgb);
+  }
+  void read(ModulateParams& p) {
+    (*this)(p.weights, p.dtype, p.scales, p.unit_styles, p.weight, p.styles, p.mean_square, p.batch, p.outputs,
+            p.inputs, p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps,
+            p.gain);
   }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }

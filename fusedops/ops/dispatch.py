@@ -18,7 +18,7 @@ from fusedops import _compat, _native
 from fusedops._compat import is_dynamo_tracing, is_watched
 from fusedops.ops import replay
 from fusedops.ops.arguments import ArgumentError, check_storage
-from fusedops.ops.routes import Way, report, route
+from fusedops.ops.routes import Way, needs_gradient, report, route, tensors_among
 
 Results = Tuple[Tensor, Optional[Tensor]]  # Of a kernel that may have a second result.
 Extent = int  # Marks a number that follows from a tensor's size, and so may be symbolic.
@@ -66,17 +66,6 @@ def _gathered(flat: Sequence[Any], settings: Any) -> tuple[Any, ...]:
     return (*flat[:-count], settings(*flat[-count:]))
 
 
-def _tensors(arguments: tuple[Any, ...]) -> list[Tensor]:
-    return [value for value in arguments if isinstance(value, Tensor)]
-
-
-def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
-    for tensor in tensors if torch.is_grad_enabled() else ():  # noqa: SIM110 - any() would add half a microsecond.
-        if getattr(tensor, "requires_grad", False):
-            return True
-    return False
-
-
 def _listed(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
@@ -91,7 +80,7 @@ def _run(op: Op, way: Way, arguments: tuple[Any, ...]) -> Any:
         with _compat.without_autocast(x):
             return op.reference(*arguments)
     # Callers explain bad arguments. This guards direct calls of an operator, and the tensors that autograd has saved.
-    tensors = _tensors(arguments)
+    tensors = tensors_among(arguments)
     if x.dtype not in _native.DTYPES or any(t.device != x.device for t in tensors) or not op.fits(*arguments):
         raise ArgumentError(f"{op.name} got tensors that do not fit together. Call the op's function in fusedops.")
     for tensor in tensors:
@@ -111,10 +100,10 @@ def kernel_entry(op: Op) -> Callable[..., Any]:
     replayed = replay.replayed(op.operands.count("Tensor"))
 
     def evaluate(*arguments: Any) -> Any:
-        return _run(op, report(route(_tensors(arguments))), arguments)
+        return _run(op, report(route(tensors_among(arguments))), arguments)
 
     def operator_body(*arguments: Any) -> Any:
-        return _run(op, report(route(_tensors(arguments), in_operator=True)), arguments)
+        return _run(op, report(route(tensors_among(arguments), in_operator=True)), arguments)
 
     def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*flat: Any) -> Any:
@@ -141,11 +130,11 @@ def public_entry(op: Op) -> Callable[..., Tensor]:
     checked_settings = replay.Memo()  # For calls with a gradient, which cannot be replayed whole.
 
     def routed(prepared: tuple[Any, ...], impl: str = "cuda") -> Any:
-        way = report(route(_tensors(prepared), impl=impl, trains_filter=_needs_gradient(prepared[op.filters])))
+        way = report(route(tensors_among(prepared), impl=impl, trains_filter=needs_gradient(prepared[op.filters])))
         if way is Way.OPERATOR and is_dynamo_tracing():
             # The compiler's front end sees this one operator. Its back end traces through it, and through its gradient.
             return getattr(torch.ops.fusedops, op.name).default(*prepared[:-1], *prepared[-1])
-        if way in (Way.KERNEL, Way.OPERATOR) and _needs_gradient(prepared[:tensors]):
+        if way in (Way.KERNEL, Way.OPERATOR) and needs_gradient(prepared[:tensors]):
             return op.with_autograd(*prepared)
         return _listed(_run(op, Way.STANDARD_OPS if way is Way.REFERENCE else way, op.for_kernel(*prepared)))[0]
 
@@ -153,18 +142,16 @@ def public_entry(op: Op) -> Callable[..., Tensor]:
 
     def call(impl: str, *given: Any) -> Any:
         if impl != "cuda" or is_dynamo_tracing():
-            if impl not in ("cuda", "ref"):
-                raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
             return routed(op.prepare(*given), impl)
-        if not _needs_gradient(given[:tensors]):
+        if not needs_gradient(given[:tensors]):
             return without_gradient(*given)
-        signature = None if is_watched() or _needs_gradient(given[op.filters]) else replay.signature(given)
+        signature = None if is_watched() or needs_gradient(given[op.filters]) else replay.signature(given)
         settings = checked_settings.get(signature)
         if settings is not None:
             return op.with_autograd(*given[:tensors], *settings)
         prepared = op.prepare(*given)
         unchanged = all(first is second for first, second in zip(given[:tensors], prepared))
-        if signature and unchanged and not _tensors(given[tensors:]) and _native.serves(given[0]):
+        if signature and unchanged and not tensors_among(given[tensors:]) and _native.serves(given[0]):
             checked_settings.keep(signature, prepared[tensors:])
         return routed(prepared)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import os
 import warnings
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
+import torch
 from torch import Tensor
 
 from fusedops import _compat, _native
+from fusedops.ops.arguments import ArgumentError
 
 
 class Way(enum.Enum):
@@ -31,6 +33,17 @@ class Route(NamedTuple):
 _reported: set[str] = set()
 
 
+def tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
+    return [value for value in arguments if isinstance(value, Tensor)]
+
+
+def needs_gradient(tensors: Sequence[Any]) -> bool:
+    for tensor in tensors if torch.is_grad_enabled() else ():  # noqa: SIM110 - any() would add half a microsecond.
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
+
+
 def _is_foreign(x: Tensor) -> bool:
     """A subclass, such as a distributed tensor, that has rules for standard ops but not for ours."""
     return _compat.intercepts_ops(x) and not (
@@ -50,7 +63,9 @@ def route(
 
     `in_operator` is for the body of one of our own operators, which runs below everything that watches torch's ops.
     """
-    if impl == "ref":
+    if impl != "cuda":
+        if impl != "ref":
+            raise ArgumentError(f"impl must be 'cuda' or 'ref', got {impl!r}.")
         return Route(Way.STANDARD_OPS, "impl='ref' asks for it")
     if _compat.is_dynamo_tracing():
         if _compat.HAS_CUSTOM_OPS and not _compat.is_exporting():
@@ -87,3 +102,8 @@ def report(taken: Route) -> Way:
                 f"fusedops is using plain PyTorch, which is slower: {taken.reason}", RuntimeWarning, stacklevel=4
             )
     return taken.way
+
+
+def takes_kernel(arguments: Sequence[Any], impl: str = "cuda") -> bool:
+    """For an op whose kernel has no gradient and no operator, and which is otherwise a chain of other ops."""
+    return report(route(tensors_among(arguments), impl=impl)) is Way.KERNEL and not needs_gradient(arguments)

@@ -96,14 +96,14 @@ def reference(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return correlate(correlate(x, taps[None, :], (1, r.down_x)), taps[:, None] * r.gain, (r.down_y, 1))
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(3)
 
 
 def empty_image(x: Tensor, height: int, width: int) -> Tensor:
     """Allocate a result: channels-last if x is, otherwise contiguous."""
     batch, channels, _, _ = x.shape
-    if _is_channels_last(x):
+    if is_channels_last(x):
         return torch.empty(
             (batch, channels, height, width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
         )
@@ -129,7 +129,7 @@ def _allocate(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
 
 
 def _launch(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
-    if f is not None and f.dim() == 1 and f.numel() > 4 and x.numel() and _is_channels_last(x):
+    if f is not None and f.dim() == 1 and f.numel() > 4 and x.numel() and is_channels_last(x):
         # No kernel makes both passes in this layout, and two launches beat the outer product.
         output_size(x.shape, f, r)
         first = second = f

@@ -102,7 +102,9 @@ class Machine:
         tensors = [field for field in fields if isinstance(field, torch.Tensor)]
         if name.startswith("multi_tensor"):
             tensors += itertools.chain(*self._tabulated)
-        elif tensors[0] is not tensors[1]:  # The output comes first. Poison shows what a kernel misses of it.
+        elif (
+            fields[2] is not None and tensors[0] is not tensors[1]
+        ):  # The output comes first. Poison shows what a kernel misses of it.
             tensors[0].detach().fill_(float("nan"))
         bounds = [address for tensor in tensors for address in _extent(tensor)]
         with self._lock:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedops import _native
-from fusedops.ops import bias_act, filtered_lrelu, layer_norm, signs, upfirdn2d
+from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, styled_act, upfirdn2d
 from fusedops.ops.multi_tensor import apply, rules
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
@@ -127,6 +127,29 @@ def test_layer_norm(check):
         dx, dw, db = layer_norm.backward(y, x, given, invvar, w, b, layer_norm.Settings(5, 0.25, rms))
         want = {**arrays(dx=dx, d_weight=dw, d_bias=db, dy=y, z=x, weight=w, bias=b), **shared}
         check("LayerNormBackwardParams", {**want, "mean": given, "rms": rms, "z_is_output": False}, ["workspace"])
+
+
+def test_styled_act(check):
+    x, noise, skip = torch.randn(2, 16, 4, 6).half(), torch.randn(2, 1, 4, 6), torch.randn(2, 3, 4, 6)
+    scales, styles, strength, bias = torch.randn(2, 17), torch.randn(2, 18), torch.randn(()), torch.randn(13)
+    act = styled_act.Activation(13, scales, None, noise, strength, bias, 0.25, 1.5, 2.5, False)
+    rgb = styled_act.ToRgb(torch.randn(3, 13), torch.randn(2, 13), 0.5, torch.randn(3), 3.5, skip)
+    y, picture = styled_act.evaluate(x, act, styled_act.Output(torch.float32, 24, True, styles), rgb)
+    want = {**arrays(y=y, x=x), "y.channels": 24, "y.channels_last": True, "x.channels": 16, "x.channels_last": False}
+    want.update(batch=2, channels=13, height=4, width=6, blur=None, noise_strength=strength, bias=bias)
+    want.update(slope=0.25, gain=1.5, clamp=2.5, keep_nan=False)
+    for name, rows in {"scales": scales, "styles": styles, "noise": noise}.items():
+        want.update({f"{name}.data": rows, f"{name}.pitch": rows.stride(0)})
+    want.update({f"rgb.{name}": value for name, value in {**rgb._asdict(), "image": picture, "planes": 3}.items()})
+    check("StyledActParams", want)
+
+
+def test_modulate(check):
+    m = modulated_conv2d.Modulation(torch.randn(5, 20, 3, 3), torch.randn(2, 20), False, 0.5, 0.25, 1.5, torch.ones(()))
+    made = modulated_conv2d.share(m, torch.bfloat16)
+    want = {**m._asdict(), "weights": made.weights, "dtype": 1, "scales": made.scales, "unit_styles": made.styles}
+    want.update(batch=2, outputs=5, inputs=20, size=3, padded_outputs=8, padded_inputs=32, arrangement=0)
+    check("ModulateParams", want)
 
 
 def test_multi_tensor(check):

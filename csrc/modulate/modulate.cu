@@ -1,0 +1,92 @@
+// Weights, demodulation and styles for one modulated convolution. modulate.h has the formula and the layouts.
+//
+// A block takes one output channel. Its threads share out the input channels, and then its warps share out the images.
+#include "modulate/modulate.h"
+
+#include "common/dynamic.cuh"
+#include "common/reduce.cuh"
+
+namespace fusedops {
+inline namespace modulation {
+
+constexpr int kThreads = 256;
+
+struct Largest {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Stores factor * row[i, tap] for this thread's inputs. `row` is null for an output channel that is padding.
+template <class T>
+__device__ __forceinline__ void store_shared(const ModulateParams& p, const float* row, float factor) {
+  const int o = blockIdx.x, taps = p.size * p.size;
+  T* const weights = static_cast<T*>(p.weights);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.padded_inputs; i += kThreads) {
+    const auto tap_of = [&](int tap) { return narrow<T>(row && i < p.inputs ? row[i * taps + tap] * factor : 0.f); };
+    if (p.arrangement == Arrangement::kShared) {
+#pragma unroll 3
+      for (int tap = 0; tap < taps; ++tap) weights[(int64_t{o} * taps + tap) * p.padded_inputs + i] = tap_of(tap);
+      continue;
+    }
+    // Output 2 * y + parity is input y - 1 times tap parity + 2, if there is one, plus input y times tap `parity`.
+#pragma unroll
+    for (int entry = 0; entry < 16; ++entry) {
+      const int parities = entry / 4, step = entry % 4;
+      const int down = parities / 2 + 2 - step / 2 * 2, across = parities % 2 + 2 - step % 2 * 2;
+      weights[((int64_t{parities} * p.padded_outputs + o) * 4 + step) * p.padded_inputs + i] =
+          down < 3 && across < 3 ? tap_of(down * 3 + across) : narrow<T>(0.f);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) modulate_kernel(const ModulateParams p) {
+  const int o = blockIdx.x, taps = p.size * p.size, lane = threadIdx.x % kWarp;
+  const float* const row = o < p.outputs ? p.weight + int64_t{o} * p.inputs * taps : nullptr;
+  float* const squares = reinterpret_cast<float*>(shared_memory() + kReduceBytes<float, 1>);
+  float total[1] = {};
+  for (int i = threadIdx.x; i < p.inputs; i += kThreads) {
+    float sum = 0;
+#pragma unroll 9
+    for (int tap = 0; row && tap < taps; ++tap) sum += row[i * taps + tap] * row[i * taps + tap];
+    total[0] += squares[i] = sum;
+  }
+  reduce(total, kThreads);  // Its barriers also publish `squares`.
+  const float norm = total[0] > 0 ? sqrtf(total[0]) : 1.f;
+  if (p.arrangement != Arrangement::kPerImage)
+    with_storage<float>(p.dtype, [&](auto element) { store_shared<decltype(element)>(p, row, 1 / norm); });
+
+  const float gain = p.gain * p.weight_gain / (p.mean_square ? sqrtf(*p.mean_square) : 1.f);
+#pragma unroll 1
+  for (int64_t n = threadIdx.x / kWarp; n < p.batch; n += kThreads / kWarp) {
+    const float* const styles = p.styles + n * p.inputs;
+    float sum[1] = {}, largest[1] = {};
+#pragma unroll 4
+    for (int i = lane; i < p.inputs; i += kWarp)
+      sum[0] += styles[i] * styles[i] * squares[i], largest[0] = fmaxf(largest[0], fabsf(styles[i]));
+    reduce_warp(sum);
+    reduce_warp(largest, Largest{});
+    const float scale = p.demodulate ? gain / sqrtf(sum[0] * p.weight_gain * p.weight_gain + p.eps) : gain;
+    const float reach = largest[0] > 0 ? largest[0] : 1.f;
+    if (p.arrangement == Arrangement::kPerImage) {
+#pragma unroll 4
+      for (int i = lane; i < p.padded_inputs; i += kWarp) {
+        store_any(p.weights, p.dtype, (n * p.padded_outputs + o) * p.padded_inputs + i,
+                  row && i < p.inputs ? row[i] * styles[i] * scale : 0.f);
+      }
+      continue;
+    }
+    if (lane == 0) p.scales[n * p.padded_outputs + o] = row ? scale * reach * norm : 0.f;
+    if (n % p.padded_outputs != o) continue;
+    for (int i = lane; i < p.padded_inputs; i += kWarp)
+      p.unit_styles[n * p.padded_inputs + i] = i < p.inputs ? styles[i] / reach : 0.f;
+  }
+}
+
+}  // namespace modulation
+
+Status modulate(const ModulateParams& params, Stream stream) {
+  return launch(modulate_kernel, params.padded_outputs, kThreads,
+                kReduceBytes<float, 1> + params.inputs * sizeof(float), stream, params);
+}
+
+}  // namespace fusedops

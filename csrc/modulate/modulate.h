@@ -1,0 +1,37 @@
+// Prepares a modulated convolution, so that every image can share one set of weights. With w = weight_gain * weight:
+//   d[n, o] = 1 / sqrt(eps + sum over (i, taps) of (w[o, i, tap] * styles[n, i])^2), or 1 without `demodulate`
+//   y[n, o] = gain / sqrt(mean_square) * d[n, o] * convolution(x[n] * styles[n], w[o])
+// This equals scales[n, o] * convolution(x[n] * unit_styles[n], weights[o]). Each weights[o] has the norm 1, and each
+// unit_styles[n] has the largest magnitude 1, so that the convolution is safe in float16.
+#pragma once
+
+#include "common/types.h"
+
+namespace fusedops {
+
+enum class Arrangement : int {
+  kShared = 0,  // weights is [O, size, size, I] in memory.
+  // For a transposed 3 x 3 convolution with stride 2. weights is [2, 2, O, 2, 2, I]: an ordinary 2 x 2 convolution,
+  // padded by 1, for each parity of the output's row and column.
+  kUpsampling = 1,
+  kPerImage = 2,  // For a size of 1. weights is [N, O, I] and holds every factor. There are no scales or unit styles.
+};
+
+constexpr int kMaxModulatedInputs = 8192;  // A float for each must fit in shared memory.
+
+// In the results, O is padded_outputs and I is padded_inputs, and the added entries are zeros. All is contiguous.
+struct ModulateParams {
+  void* weights;
+  DType dtype;  // Of `weights`.
+  float *scales, *unit_styles;
+  const float *weight, *styles;  // [outputs, inputs, size, size] and [batch, inputs]
+  const float* mean_square;      // One number, or null for 1.
+  int batch, outputs, inputs, size, padded_outputs, padded_inputs;
+  Arrangement arrangement;
+  bool demodulate;
+  float weight_gain, eps, gain;
+};
+
+Status modulate(const ModulateParams& params, Stream stream);
+
+}  // namespace fusedops

@@ -1,0 +1,53 @@
+// All that a StyleGAN generator does between two convolutions, in one pass. For image n, channel c and pixel p:
+//   v = clamp(gain * lrelu(x * scales[n, c] + noise[n, p] * noise_strength + bias[c]))
+//   y = v * styles[n, c]
+//   rgb[n, k, p] = clamp(rgb.gain * sum over c of v * rgb.weight[k, c] * rgb.styles[n, c] + rgb.bias[k]) + rgb.skip
+// Every operand but x may be null, and is then left out. All but x and y are contiguous float32.
+#pragma once
+
+#include "common/types.h"
+
+namespace fusedops {
+
+// A dense [N, channels, height, width] tensor, 16-byte aligned and not float64. If it is channels-last, `channels` is a
+// multiple of 8.
+struct Features {
+  void* data;
+  DType dtype;
+  int channels;
+  bool channels_last;
+};
+
+// One row of factors for each image, `pitch` elements apart.
+struct Factors {
+  const float* data;
+  int pitch;
+};
+
+struct ToRgb {
+  float* image;  // [N, planes, height, width], like `skip`. Both are 16-byte aligned.
+  const float *weight, *styles, *bias, *skip;
+  int planes;  // At most 3.
+  float gain, clamp;
+};
+
+// height * width is a multiple of 4 and below 2^28. Channels of x from `channels` on are ignored, and those of y are
+// set to zero. A negative clamp is none.
+struct StyledActParams {
+  Features y, x;
+  int batch, channels, height, width;
+  // If not null, a 4 x 4 filter that x is convolved with first, padded by 1. Then x is the channels-last result of an
+  // upsampling convolution, [N, height / 2 + 1, width / 2 + 1, 2, 2, x.channels] in memory, where the two axes of size
+  // 2 are the parities of row and column. `width` is then a multiple of 4, and `height` of 2.
+  const float* blur;
+  Factors scales, styles;
+  Factors noise;  // 16-byte aligned. Its pitch is 0 if the images share it.
+  const float *noise_strength, *bias;
+  float slope, gain, clamp;
+  bool keep_nan;  // Otherwise a clamp turns NaN into its lower limit.
+  ToRgb rgb;
+};
+
+Status styled_act(const StyledActParams& params, Stream stream);
+
+}  // namespace fusedops

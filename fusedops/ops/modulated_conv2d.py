@@ -1,0 +1,211 @@
+"""A convolution whose input channels are scaled by each image's styles.
+
+Scaling the weights would give each image its own, and need a grouped convolution. Here the input is scaled before the
+convolution and the output after it, so the images share one channels-last convolution, which cuDNN runs fastest.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedops import _native
+from fusedops._compat import without_autocast
+from fusedops.ops import styled_act
+from fusedops.ops.arguments import ArgumentError, IntOrInts, as_filter, as_parameter, check_image, parse_factor, widen
+from fusedops.ops.conv2d_resample import conv2d_resample
+from fusedops.ops.routes import takes_kernel
+from fusedops.ops.styled_act import GROUP, Activation, Output, are_plain_floats, as_operand
+from fusedops.ops.upfirdn2d import is_channels_last
+
+# Arrangement and kMaxModulatedInputs of csrc/modulate/modulate.h.
+_SHARED, _UPSAMPLING, _PER_IMAGE = range(3)
+_MAX_INPUTS = 8192
+# cuDNN takes twice as long for 88 channels as for 96.
+_CHANNEL_STEP = 32
+
+
+class Modulation(NamedTuple):
+    """One modulated convolution. csrc/modulate/modulate.h has the formula."""
+
+    weight: Tensor  # [O, I, size, size]
+    styles: Tensor  # [N, I]
+    demodulate: bool = True
+    weight_gain: float = 1.0
+    eps: float = 1e-8
+    gain: float = 1.0
+    mean_square: Tensor | None = None  # The result is divided by its root.
+
+
+class Shared(NamedTuple):
+    """A modulation as scales * convolution(x * styles, weights). Channels are padded with zeros."""
+
+    weights: Tensor
+    styles: Tensor
+    scales: Tensor
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def _padded(channels: int) -> int:
+    return _round_up(channels, GROUP if channels <= _CHANNEL_STEP // 2 else _CHANNEL_STEP)
+
+
+def _factored(m: Modulation) -> Shared:
+    """Without padding, in plain PyTorch. The two normalisations cancel, so they take no part in the gradient."""
+    squares = (m.weight * m.weight).sum([2, 3])
+    norm, reach = squares.detach().sum(1).sqrt(), m.styles.detach().abs().max(1, keepdim=True).values
+    norm, reach = norm + (norm == 0), reach + (reach == 0)
+    scales = norm * reach * (m.gain * m.weight_gain)
+    if m.demodulate:
+        sums = ((m.styles * m.styles)[:, None] * squares).sum(2)  # A matrix product might round to TF32.
+        scales = scales * (sums * m.weight_gain**2 + m.eps).rsqrt()
+    if m.mean_square is not None:
+        scales = scales * m.mean_square.rsqrt()
+    return Shared(m.weight / norm[:, None, None, None], m.styles / reach, scales)
+
+
+def _by_parity(weights: Tensor) -> Tensor:
+    """Turn [O, I, 3, 3] into [4 * O, I, 2, 2], as Arrangement::kUpsampling describes."""
+    outputs, inputs, _, _ = weights.shape
+    taps = functional.pad(weights, [0, 1, 0, 1]).reshape(outputs, inputs, 2, 2, 2, 2).flip([2, 4])
+    return taps.permute(3, 5, 0, 1, 2, 4).reshape(4 * outputs, inputs, 2, 2)
+
+
+def _has_kernel(m: Modulation) -> bool:
+    outputs, inputs, size, _ = m.weight.shape
+    shapes = [(m.weight, (outputs, inputs, size, size)), (m.styles, (m.styles.shape[0], inputs)), (m.mean_square, ())]
+    return (
+        takes_kernel(m)
+        and are_plain_floats(m.weight, shapes)
+        and inputs <= _MAX_INPUTS
+        and m.weight.numel() * m.styles.numel() > 0
+    )
+
+
+def _launch(m: Modulation, made: Shared | tuple[Tensor, None, None], padded: tuple[int, int], arrangement: int) -> None:
+    weights, styles, scales = made
+    _native.launch(
+        "modulate",
+        weights,
+        *(weights, _native.DTYPES[weights.dtype], scales, styles, m.weight, m.styles, m.mean_square),
+        *(m.styles.shape[0], *m.weight.shape[:3], *padded, arrangement, m.demodulate, m.weight_gain, m.eps, m.gain),
+    )
+
+
+def share(m: Modulation, dtype: torch.dtype, upsampling: bool = False) -> Shared:
+    """Weights that all the images share. `upsampling` needs them to be 3 x 3."""
+    batch, (outputs, inputs, size, _) = m.styles.shape[0], m.weight.shape
+    rows, columns = _padded(outputs), _padded(inputs)
+    if not _has_kernel(m):
+        weights, styles, scales = _factored(m)
+        weights = functional.pad(weights, [0, 0, 0, 0, 0, columns - inputs, 0, rows - outputs])
+        weights = (_by_parity(weights) if upsampling else weights).to(dtype, memory_format=torch.channels_last)
+        return Shared(
+            weights, functional.pad(styles, [0, columns - inputs]), functional.pad(scales, [0, rows - outputs])
+        )
+    shape = (4 * rows, columns, 2, 2) if upsampling else (rows, columns, size, size)
+    weights = torch.empty(shape, dtype=dtype, device=m.weight.device, memory_format=torch.channels_last)
+    made = Shared(weights, m.styles.new_empty((batch, columns)), m.styles.new_empty((batch, rows)))
+    _launch(m, made, (rows, columns), _UPSAMPLING if upsampling else _SHARED)
+    return made
+
+
+def input_for(shared: Shared) -> Output:
+    """How the pass before the convolution must write its input."""
+    return Output(shared.weights.dtype, shared.weights.shape[1], True, shared.styles)
+
+
+def convolve(x: Tensor, shared: Shared, channels: int, padding: int, blur: Tensor | None) -> tuple[Tensor, Activation]:
+    """Convolve an input made for `input_for(shared)`. Also returns what the next pass must do to finish the result.
+
+    With `blur`, the weights are those for upsampling, and the result has a group of channels for each parity of row
+    and column. cuDNN's transposed convolution takes twice as long where channels are few.
+    """
+    y = functional.conv2d(x, shared.weights, padding=padding if blur is None else 1)
+    return y, Activation(channels, shared.scales, blur)
+
+
+def multiply(x: Tensor, m: Modulation, pad_outputs: bool) -> Tensor:
+    """A 1 x 1 modulation as a matrix product for each image, which needs no pass and keeps planes.
+
+    x may have channels of zeros after its own. cuBLAS takes five times as long unless they make a multiple of 8.
+    """
+    batch, _, height, width = x.shape
+    outputs, inputs, _, _ = m.weight.shape
+    rows, columns = _round_up(outputs, GROUP if pad_outputs else 1), _round_up(inputs, GROUP)
+    if x.shape[1] != columns:
+        x = functional.pad(x, [0, 0, 0, 0, 0, columns - x.shape[1]])
+    if _has_kernel(m):
+        weights = x.new_empty((batch, rows, columns))
+        _launch(m, (weights, None, None), (rows, columns), _PER_IMAGE)
+    else:
+        unit, styles, scales = _factored(m)
+        weights = unit.flatten(1) * styles[:, None] * scales[:, :, None]
+        weights = functional.pad(weights, [0, columns - inputs, 0, rows - outputs]).to(x.dtype)
+    return torch.bmm(weights, x.flatten(2)).view(batch, rows, height, width)
+
+
+def evaluate(
+    x: Tensor, m: Modulation, padding: int, blur: Tensor | None = None, noise: Tensor | None = None, last: bool = False
+) -> Tensor:
+    """The whole op in x's dtype, channels-last if `last`. Channels of x past the weight's inputs are ignored."""
+    outputs, inputs, _, _ = m.weight.shape
+    shared = share(m, x.dtype, blur is not None)
+    y, _ = styled_act.evaluate(x, Activation(inputs), input_for(shared))
+    assert y is not None
+    y, act = convolve(y, shared, outputs, padding, blur)
+    y, _ = styled_act.evaluate(y, act._replace(noise=noise), Output(x.dtype, outputs, last))
+    assert y is not None
+    return y
+
+
+def modulated_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    styles: Tensor,
+    *,
+    demodulate: bool = True,
+    padding: IntOrInts | None = None,
+    up: int = 1,
+    f: Tensor | None = None,
+    eps: float = 1e-8,
+    impl: str = "cuda",
+) -> Tensor:
+    """Convolve each image of x [N, I, H, W] with `weight` [O, I, height, width] times its row of `styles` [N, I].
+
+    With `demodulate`, each image's weights for each output are divided by sqrt(eps + the sum of their squares).
+    `padding` defaults to half the weight's size. With `up` above 1, the convolution is a transposed one with that
+    stride, and the filter `f` follows it, as in `conv2d_resample` with `flip_weight=False`. The result has x's dtype.
+    """
+    check_image(x)
+    weight = as_parameter(weight, "weight", x)
+    if weight.dim() != 4 or weight.shape[1] != x.shape[1] or not weight.numel():
+        raise ArgumentError(
+            f"weight must have the shape [O, {x.shape[1]}, height, width] for x {list(x.shape)}, with no size of 0, "
+            f"got {list(weight.shape)}."
+        )
+    weight, styles = as_operand(weight, "weight", x, weight.shape), as_operand(styles, "styles", x, x.shape[:2])
+    up, f, (height, width) = parse_factor(up, "up"), as_filter(f, "f", x), weight.shape[2:]
+    if up == 1 and f is not None:
+        raise ArgumentError("f is the filter for upsampling, and up is 1. Set up, or filter with filter2d().")
+    if padding is None:
+        padding = width // 2 if height == width else [width // 2, height // 2]
+    m = Modulation(weight, styles, bool(demodulate), eps=eps)
+    is_plain = up == 1 and type(padding) is int and padding >= 0
+    is_stylegan2 = (up, width, padding) == (2, 3, 1) and f is not None and f.shape == (4, 4)
+    with without_autocast(x):
+        if takes_kernel((x, f), impl) and _has_kernel(m) and x.numel() and (is_plain or is_stylegan2):
+            assert isinstance(padding, int)
+            blur = None if f is None else f.float().contiguous()
+            return evaluate(x, m._replace(gain=up**2), padding, blur, last=is_channels_last(x))
+        weights, styles, scales = _factored(m)
+        dtype = x.dtype if x.is_cuda and impl == "cuda" else widen(x).dtype
+        y = (x * styles[:, :, None, None]).to(dtype)
+        y = conv2d_resample(y, weights.to(dtype), f, up, padding=padding, flip_weight=up == 1)
+        return (y * scales[:, :, None, None]).to(x.dtype)

@@ -40,6 +40,7 @@ setup(
     package_data={
         "fusedops": ["py.typed"],
         "fusedops.dropin.repairs": ["removed.txt"],
+        "fusedops.networks": ["known.txt"],
         "fusedops.dropin.startup": ["bin/*"],
     },
     python_requires=">=3.7",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusedops import nn as nn
     from fusedops import optim as optim
     from fusedops.dropin import activate as activate
+    from fusedops.dropin.acceleration import accelerate as accelerate
     from fusedops.ops.bias_act import bias_act as bias_act
     from fusedops.ops.bias_act import fused_leaky_relu as fused_leaky_relu
     from fusedops.ops.conv2d_resample import conv2d_resample as conv2d_resample
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from fusedops.ops.upfirdn2d import upfirdn2d as upfirdn2d
 
 _HOMES = {
+    "accelerate": "dropin.acceleration",
     "activate": "dropin",
     "bias_act": "ops.bias_act",
     "conv2d_resample": "ops.conv2d_resample",

@@ -141,3 +141,10 @@ def is_capturing() -> bool:
     """Whether the current stream is being recorded into a CUDA graph. A compiler's trace is not."""
     ask = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
     return ask is not None and not is_dynamo_tracing() and torch.cuda.is_initialized() and bool(ask())
+
+
+def stop_allocating_to_pool(device: int, pool: Any) -> None:
+    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+        if hasattr(torch._C, name):
+            getattr(torch._C, name)(device, pool)
+            return

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH_SIDE = {"torch", "_compat", "_versions"}
-LAYERS = {"ops", "nn", "optim"}
+LAYERS = {"ops", "nn", "optim", "networks"}
 FRONT_ENDS = {"cli", "bench", "diagnosis"}
 EVERYTHING = {
     *TORCH_SIDE,
@@ -31,6 +31,7 @@ ALLOWED = {
     "_native": {"torch", "_compat", "_build_info", "_C"},
     "ops": {*TORCH_SIDE, "_native"},
     "nn": {*TORCH_SIDE, "ops"},
+    "networks": {*TORCH_SIDE, "ops"},
     "optim": {*TORCH_SIDE, "ops"},
     "dropin": {*TORCH_SIDE, *LAYERS, "prebuilt"},
     "__init__": {*LAYERS, "dropin"},

@@ -100,9 +100,8 @@ class Reader {
             p.bias, p.slope, p.gain, p.clamp, p.keep_nan, p.rgb);
   }
   void read(ModulateParams& p) {
-    (*this)(p.weights, p.dtype, p.scales, p.unit_styles, p.weight, p.styles, p.mean_square, p.batch, p.outputs,
-            p.inputs, p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps,
-            p.gain);
+    (*this)(p.weights, p.dtype, p.scales, p.unit_styles, p.weight, p.styles, p.input_gain, p.batch, p.outputs, p.inputs,
+            p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps, p.gain);
   }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }

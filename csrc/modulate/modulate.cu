@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) modulate_kernel(const ModulateParams
   if (p.arrangement != Arrangement::kPerImage)
     with_storage<float>(p.dtype, [&](auto element) { store_shared<decltype(element)>(p, row, 1 / norm); });
 
-  const float gain = p.gain * p.weight_gain / (p.mean_square ? sqrtf(*p.mean_square) : 1.f);
+  const float gain = p.gain * p.weight_gain * (p.input_gain ? *p.input_gain : 1.f);
 #pragma unroll 1
   for (int64_t n = threadIdx.x / kWarp; n < p.batch; n += kThreads / kWarp) {
     const float* const styles = p.styles + n * p.inputs;

@@ -1,6 +1,6 @@
 // Prepares a modulated convolution, so that every image can share one set of weights. With w = weight_gain * weight:
 //   d[n, o] = 1 / sqrt(eps + sum over (i, taps) of (w[o, i, tap] * styles[n, i])^2), or 1 without `demodulate`
-//   y[n, o] = gain / sqrt(mean_square) * d[n, o] * convolution(x[n] * styles[n], w[o])
+//   y[n, o] = gain * input_gain * d[n, o] * convolution(x[n] * styles[n], w[o])
 // This equals scales[n, o] * convolution(x[n] * unit_styles[n], weights[o]). Each weights[o] has the norm 1, and each
 // unit_styles[n] has the largest magnitude 1, so that the convolution is safe in float16.
 #pragma once
@@ -25,7 +25,7 @@ struct ModulateParams {
   DType dtype;  // Of `weights`.
   float *scales, *unit_styles;
   const float *weight, *styles;  // [outputs, inputs, size, size] and [batch, inputs]
-  const float* mean_square;      // One number, or null for 1.
+  const float* input_gain;       // One number, or null for 1.
   int batch, outputs, inputs, size, padded_outputs, padded_inputs;
   Arrangement arrangement;
   bool demodulate;

@@ -38,6 +38,7 @@ _notice_checkpoints = _Deferred("recognition", "notice_checkpoints")
 _fill_apex_module = _Deferred("apex_modules", "fill_module")
 _notice_apex = _Deferred("apex_modules", "notice")
 _answer_deepspeed = _Deferred("apex_modules", "answer_deepspeed")
+_watch_classes = _Deferred("acceleration", "watch_classes")
 _start_repairs = _Deferred("repairs", "start")
 
 APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda")
@@ -85,6 +86,7 @@ def install_hooks() -> None:
         imports.before(name, _notice_module)
     imports.before("torch", _notice_program)
     imports.after("torch", _notice_checkpoints)
+    imports.after("torch", _watch_classes)
 
 
 def pass_to_children() -> None:
@@ -100,7 +102,7 @@ def pass_to_children() -> None:
 
 
 def activate() -> None:
-    """Serve known extensions and make the additive repairs, in this process and in those that it starts."""
+    """Serve known extensions, speed up known networks and make the additive repairs, here and in child processes."""
     pass_to_children()
     imports.attempt("its repairs", _start_repairs)
     install_hooks()

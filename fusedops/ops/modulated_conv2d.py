@@ -37,7 +37,7 @@ class Modulation(NamedTuple):
     weight_gain: float = 1.0
     eps: float = 1e-8
     gain: float = 1.0
-    mean_square: Tensor | None = None  # The result is divided by its root.
+    input_gain: Tensor | None = None  # One number.
 
 
 class Shared(NamedTuple):
@@ -65,8 +65,8 @@ def _factored(m: Modulation) -> Shared:
     if m.demodulate:
         sums = ((m.styles * m.styles)[:, None] * squares).sum(2)  # A matrix product might round to TF32.
         scales = scales * (sums * m.weight_gain**2 + m.eps).rsqrt()
-    if m.mean_square is not None:
-        scales = scales * m.mean_square.rsqrt()
+    if m.input_gain is not None:
+        scales = scales * m.input_gain
     return Shared(m.weight / norm[:, None, None, None], m.styles / reach, scales)
 
 
@@ -79,7 +79,7 @@ def _by_parity(weights: Tensor) -> Tensor:
 
 def _has_kernel(m: Modulation) -> bool:
     outputs, inputs, size, _ = m.weight.shape
-    shapes = [(m.weight, (outputs, inputs, size, size)), (m.styles, (m.styles.shape[0], inputs)), (m.mean_square, ())]
+    shapes = [(m.weight, (outputs, inputs, size, size)), (m.styles, (m.styles.shape[0], inputs)), (m.input_gain, ())]
     return (
         takes_kernel(m)
         and are_plain_floats(m.weight, shapes)
@@ -93,7 +93,7 @@ def _launch(m: Modulation, made: Shared | tuple[Tensor, None, None], padded: tup
     _native.launch(
         "modulate",
         weights,
-        *(weights, _native.DTYPES[weights.dtype], scales, styles, m.weight, m.styles, m.mean_square),
+        *(weights, _native.DTYPES[weights.dtype], scales, styles, m.weight, m.styles, m.input_gain),
         *(m.styles.shape[0], *m.weight.shape[:3], *padded, arrangement, m.demodulate, m.weight_gain, m.eps, m.gain),
     )
 

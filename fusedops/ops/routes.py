@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import warnings
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
     return [value for value in arguments if isinstance(value, Tensor)]
 
 
-def needs_gradient(tensors: Sequence[Any]) -> bool:
+def needs_gradient(tensors: Iterable[Any]) -> bool:
     for tensor in tensors if torch.is_grad_enabled() else ():  # noqa: SIM110 - any() would add half a microsecond.
         if getattr(tensor, "requires_grad", False):
             return True

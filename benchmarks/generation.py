@@ -1,0 +1,112 @@
+"""Times an unmodified generator by wall clock: on its own kernels, on our ops alone, and accelerated.
+
+One process has all the sides, with the same seeded weights. Biases, noise strengths and moving averages are moved away
+from their initial values. The error of each side is against the same network in float32 without TF32.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+import json
+from typing import Any, Callable
+from unittest import mock
+
+import torch
+from families import DEVICE, WRAPPERS, Networks, build, load_sides, milliseconds, use_plugins
+from torch import Tensor
+
+import fusedops
+from fusedops.networks import graphs, patching
+
+
+def prepare(family: str, pixels: int) -> Networks:
+    networks = build(family, pixels)
+    for name, tensor in networks.generator.eval().requires_grad_(False).state_dict().items():
+        if name.endswith(("bias", "noise_strength", "noise.weight", "magnitude_ema")):
+            tensor.add_(0.6 * torch.rand_like(tensor) - 0.3)
+    return networks
+
+
+def peak_megabytes(run: Callable[[], Any]) -> int:
+    """Of what a call allocates, beside the weights."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) // 10**6
+
+
+def captured(run: Callable[[], Any]) -> Callable[[], Any]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+    run, row = functools.partial(networks.generate, z), {}
+    float32 = {} if options.family == "rosinality" else {"force_fp32": True}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        want = networks.generate(z[:4], **float32)
+
+    def figures(side: str, warm_ups: int = 1) -> None:
+        row[f"{side} first call"] = milliseconds(run, 1, 0)
+        row[f"{side} MB"] = peak_megabytes(run)
+        row[side] = milliseconds(run, options.passes, warm_ups)
+        row[f"{side} error"] = float((run()[:4] - want).norm() / want.norm())
+
+    for side, plugins in sides.items():
+        use_plugins(options.family, plugins)
+        figures("ops" if side == "fusedops" else side)
+    with mock.patch.dict(patching._included):  # Afterwards the network runs as written again.
+        fusedops.accelerate(networks.generator)
+        with mock.patch.object(graphs, "MAX_BATCH", 0):
+            figures("without graphs")
+        row["accelerated"] = milliseconds(run, options.passes, 3)
+        row["graphs' MB"] = sum(d.pool.size for d in graphs._devices.values() if d.pool and d.count()) // 10**6
+        if options.profile:
+            with torch.profiler.profile() as profile:
+                milliseconds(run, 1, 0)
+            kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
+            for event in sorted(kernels, key=lambda event: -event.device_time_total):
+                print(f"{event.device_time_total:8.0f} us {event.count:3} x {event.key[:130]}")
+    graphs._devices.clear()
+
+    use_plugins(options.family, next(iter(sides.values())))
+    if "graph" in options.peers:
+        with contextlib.suppress(RuntimeError):  # StyleGAN3 cannot be captured as it is written.
+            row["hand-made graph"] = milliseconds(captured(run), options.passes)
+    if "compile" in options.peers:
+        compiled = torch.compile(run)
+        row["torch.compile first call"] = milliseconds(compiled, 1, 0)
+        row["torch.compile"] = milliseconds(compiled, options.passes)
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout")
+    parser.add_argument("family", choices=WRAPPERS)
+    parser.add_argument("--pixels", type=int, nargs="+", default=[1024])
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--passes", type=int, default=7)
+    parser.add_argument("--peers", nargs="+", choices=["graph", "compile"], default=[], help="on its own kernels")
+    parser.add_argument("--no-tf32", action="store_true", help="as NVIDIA's train.py and metrics set it")
+    parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
+    parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
+    options = parser.parse_args()
+    sides = load_sides(options.checkout, options.family, options.alone)
+    torch.backends.cudnn.allow_tf32 = not options.no_tf32
+    for pixels in options.pixels:
+        networks = prepare(options.family, pixels)
+        for batch in options.batch:
+            row = measure(networks, torch.randn(batch, 512, device=DEVICE), sides, options)
+            rounded = {name: float(f"{value:.3g}") for name, value in row.items()}
+            print(json.dumps({"family": options.family, "pixels": pixels, "batch": batch, **rounded}), flush=True)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Finds the classes of known networks as they are defined, and hands them to fusedops.networks."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from fusedops.dropin import imports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pathlib import Path
+    from types import ModuleType
+    from typing import Any, TypeVar
+
+    Network = TypeVar("Network")
+
+SWITCH = "FUSEDOPS_ACCELERATE"
+# A file of the known families has one of these names before its first class. Any other costs nothing more.
+_SIGNS = ("modulated_conv2d", "bias_act", "fused_leaky_relu")
+_watching = False
+
+
+def is_on() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() not in ("0", "off", "no", "false")
+
+
+def has_changed_kernels(folder: Path) -> bool:
+    """Whether this folder has sources of an extension that we serve, but would not serve from there."""
+    from fusedops.dropin import sources
+
+    verdicts = [
+        not sources.differences(extension, files) or extension.name in sources.trusted()
+        for extension in sources.EXTENSIONS
+        for files in [[folder / name for name in extension.sources]]
+        if not extension.package and all(map(os.path.isfile, files))
+    ]
+    return not all(verdicts)
+
+
+def _patching() -> Any:
+    from fusedops.networks import patching, recognition
+
+    recognition.kernel_checks.add(has_changed_kernels)
+    return patching
+
+
+def _consider(kind: type) -> None:
+    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    if any(name in names for name in _SIGNS) and not kind.__module__.startswith("fusedops."):
+        _patching().include_all()
+        _patching().adopt(kind)
+
+
+def watch_classes(torch: ModuleType) -> None:
+    """For torch. A pickle's network is defined by `exec`, which no import hook would see."""
+    global _watching
+    if _watching or not is_on() or torch.__name__ != "torch":
+        return
+    _watching, base = True, torch.nn.Module
+    earlier = vars(base).get("__init_subclass__")
+
+    def __init_subclass__(kind: Any, **options: Any) -> None:
+        (super(base, kind).__init_subclass__ if earlier is None else earlier.__get__(None, kind))(**options)
+        imports.attempt("accelerating networks", _consider, kind)
+
+    base.__init_subclass__ = classmethod(__init_subclass__)
+    defined = [base]
+    for kind in defined:
+        defined += type.__subclasses__(kind)
+        imports.attempt("accelerating networks", _consider, kind)
+
+
+def accelerate(network: Network) -> Network:
+    """Run the known methods of this network in fused form wherever no gradient is needed. Returns the network.
+
+    It needs no drop-in. The network's own state is not touched, so a copy of it has to be accelerated too.
+    """
+    import torch
+
+    if not isinstance(network, torch.nn.Module):
+        raise TypeError(f"accelerate needs a torch.nn.Module, got {type(network).__name__}. Pass the generator itself.")
+    if is_on():
+        _patching().include(network)
+    return network

@@ -1,0 +1,79 @@
+"""Records a CUDA graph behind a program's back, without disturbing it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import threading
+import traceback
+from typing import Any, Callable
+
+import torch
+
+from fusedops._compat import TORCH_VERSION, stop_allocating_to_pool
+
+IS_SUPPORTED = TORCH_VERSION >= (2, 1)  # From then on, a capture need not forbid other threads' calls to CUDA.
+
+# During a capture, another thread that draws random numbers on the GPU or synchronises with it gets an error. Threads
+# that these packages start do neither: they show progress, feed queues, write logs or serve a notebook.
+_HARMLESS = {"tqdm", "multiprocessing", "imageio_ffmpeg", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"}
+_HARMLESS_IN_TORCH = "torch.utils.data._utils.pin_memory"
+
+
+def _is_harmless(frame: Any) -> bool:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(frame)]
+    starter = next((name for name in reversed(modules) if name != "threading"), "")
+    return starter == _HARMLESS_IN_TORCH or (starter.partition(".")[0] in _HARMLESS and "pool" not in starter)
+
+
+def obstacle() -> str | None:
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    if not all(map(_is_harmless, others)):
+        return "another thread might be using the GPU"
+    if torch.cuda.get_allocator_backend() != "native" or not torch.cuda.memory_reserved():
+        return "torch's caching allocator is not in use"
+    return None
+
+
+class Pool:
+    """The memory that some graphs of the current device share."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._handle = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream, which the graphs then use wherever they are replayed. torch deals
+        # streams out from small sets, and programs seldom compute on those of high priority.
+        self._stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+
+    def record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
+        """The graph and the result of `body`, which is not run on the GPU. torch's own helper would also wait for the
+        GPU and empty the allocator's cache."""
+        graph, before, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), gc.isenabled()
+        gc.disable()  # Destroying another graph is not allowed during a capture.
+        try:
+            # Tensors that torch makes for its random numbers outlive the capture, so they must be ordinary ones.
+            with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+                graph.capture_begin(self._handle, capture_error_mode="thread_local")
+                try:
+                    result = body()
+                finally:
+                    self._end(graph)
+        finally:
+            if collects:
+                gc.enable()
+        self.size += max(torch.cuda.memory_reserved() - before, 0)
+        return graph, result
+
+    def _end(self, graph: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # CUDA has cancelled the capture, and torch's allocator and generator still think that it is under way.
+            with contextlib.suppress(RuntimeError):
+                stop_allocating_to_pool(torch.cuda.current_device(), self._handle)
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device="cuda")
+            empty.capture_end()
+            raise

@@ -1,0 +1,138 @@
+"""Carries feature maps from one fused layer to the next, so that all between two convolutions is one pass.
+
+A step is the fused form of a method. It takes the method's arguments, where `Features` or an `Image` may stand for a
+tensor, and may return those too. If it cannot do what the method would, it returns `AsWritten` before doing anything.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.networks import log
+from fusedops.networks.recognition import form_of_module
+from fusedops.ops import modulated_conv2d, styled_act
+from fusedops.ops.modulated_conv2d import Modulation
+from fusedops.ops.styled_act import Activation, Output, ToRgb
+
+Step = Callable[..., Any]
+
+# For a method that normalises its weights and styles first, after which its own 1e-8 is negligible.
+SCALE_FREE_EPS = 1e-30
+
+
+class AsWritten(str):
+    """The reason why a call is left to the author's code."""
+
+
+OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
+
+
+class Features:
+    """Feature maps whose last pass has not run, because it also prepares them for whatever comes next."""
+
+    def __init__(self, x: Tensor, act: Activation, is_finished: bool = False) -> None:
+        self.x, self.act, self.dtype = x, act, x.dtype
+        self.shape = styled_act.result_shape(x, act)
+        self.is_finished = is_finished  # Then x is contiguous, and only channels of zeros may have to be cut off.
+        self.image: Image | None = None  # Its toRGB, which the pass also computes.
+
+    def write(self, out: Output | None) -> Any:
+        image, self.image = self.image, None
+        y, rgb = styled_act.evaluate(self.x, self.act, out, None if image is None else image.rgb)
+        if image is not None:
+            image.finished, image.source = rgb, None
+        return y
+
+    def tensor(self) -> Tensor:
+        """What the author's code would have here."""
+        if not (self.is_finished and self.x.shape == self.shape):
+            self.x, self.act = self.write(Output(self.dtype, self.shape[1])), Activation(self.shape[1])
+            self.is_finished = True
+        return self.x
+
+    def convolve(self, m: Modulation, dtype: torch.dtype, padding: int, blur: Tensor | None, **act: Any) -> Features:
+        """`act` are further fields of the result's Activation. These features cannot be used again."""
+        shared = modulated_conv2d.share(m, dtype, blur is not None)
+        x = self.write(modulated_conv2d.input_for(shared))
+        del self.x  # The caller still refers to this object, and the convolution needs the memory.
+        y, finish = modulated_conv2d.convolve(x, shared, m.weight.shape[0], padding, blur)
+        return Features(y, finish._replace(**act))
+
+
+class Image:
+    """The result of toRGB, which comes with the next pass over its features."""
+
+    def __init__(self, source: Features, rgb: ToRgb) -> None:
+        if source.image is not None:
+            source.write(None)
+        self.source: Features | None = source
+        self.rgb = rgb
+        self.finished: Tensor | None = None
+        self.dtype, self.shape = torch.float32, (source.shape[0], rgb.weight.shape[0], *source.shape[2:])
+        source.image = self
+
+    def tensor(self) -> Tensor:
+        if self.source is not None:
+            self.source.write(None)
+        assert self.finished is not None
+        return self.finished
+
+
+def features(x: Features | Tensor) -> Features:
+    return x if isinstance(x, Features) else Features(x, Activation(x.shape[1]), True)
+
+
+def finish(value: Any) -> Any:
+    """Turn whatever a step has returned into tensors."""
+    if type(value) is tuple:
+        return tuple(map(finish, value))
+    return value.tensor() if isinstance(value, (Features, Image)) else value
+
+
+def is_input(x: Any, weight: Tensor, *dtypes: torch.dtype) -> bool:
+    """Whether x suits a weight [..., I, size, size], in layouts for which the author's results are contiguous."""
+    if not (isinstance(x, Features) or (isinstance(x, Tensor) and x.dim() == 4 and x.is_contiguous())):
+        return False
+    return x.dtype in dtypes and x.shape[1] == weight.shape[-3] and 0 not in x.shape and is_weight(weight)
+
+
+def is_weight(weight: Tensor) -> bool:
+    return weight.dtype is torch.float32 and weight.is_contiguous() and weight.shape[-1] == weight.shape[-2]
+
+
+def is_to_rgb(weight: Tensor) -> bool:
+    return weight.shape[-1] == 1 and weight.shape[-4] <= styled_act.MAX_PLANES
+
+
+def modulated(x: Features | Tensor, m: Modulation, padding: int, blur: Tensor | None, noise: Tensor | None) -> Tensor:
+    """A modulated convolution by itself, for a layer whose own method is unknown."""
+    if is_to_rgb(m.weight) and not m.demodulate and not padding and noise is None:
+        return Image(features(x), ToRgb(m.weight.flatten(1), m.styles, m.weight_gain)).tensor().to(x.dtype)
+    return features(x).convolve(m, x.dtype, padding, blur, noise=noise).tensor()
+
+
+class Chain:
+    """Stands for `self` in a known method that only hands feature maps from one child to the next.
+
+    The author's method runs, and its calls to children that have a step go to that step instead.
+    """
+
+    def __init__(self, module: nn.Module, steps: Mapping[str, Step]) -> None:
+        self.__module, self.__steps = module, steps
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__module, name)
+        if isinstance(value, nn.ModuleList):
+            return [Chain(child, self.__steps) for child in value]
+        return Chain(value, self.__steps) if isinstance(value, nn.Module) else value
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        step = self.__steps.get(form_of_module(self.__module) or "")
+        result = OTHER_ARGUMENTS if step is None else step(self.__module, *arguments, **options)
+        if isinstance(result, AsWritten):
+            return self.__module(*finish(arguments), **options)
+        log.note(type(self.__module).forward, "is fused with its neighbours")
+        return result

@@ -1,0 +1,89 @@
+"""Steps for the generator of rosinality's stylegan2-pytorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.networks import flow
+from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features, Image
+from fusedops.networks.recognition import form_of_module
+from fusedops.ops.modulated_conv2d import Modulation
+from fusedops.ops.styled_act import ToRgb
+
+_UNKNOWN_PART = AsWritten("one of its layers is unknown, or has a hook")
+
+
+def _fits(conv: Any, x: Features | Tensor) -> bool:
+    if conv.downsample or not flow.is_input(x, conv.weight, torch.float32):
+        return False
+    if not conv.upsample:
+        return bool(2 * conv.padding + 1 == conv.kernel_size)
+    blur = conv.blur
+    known = form_of_module(blur) == "rosinality.blur"
+    return known and (conv.kernel_size, tuple(blur.pad), blur.kernel.shape) == (3, (1, 1), (4, 4))
+
+
+def _styles(conv: Any, x: Features | Tensor, style: Tensor) -> Tensor:
+    styles: Tensor = conv.modulation(style).reshape(x.shape[:2])
+    return styles
+
+
+def _operands(conv: Any, x: Features | Tensor, style: Tensor) -> tuple[Modulation, int, Tensor | None]:
+    m = Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
+    return m, conv.padding, conv.blur.kernel if conv.upsample else None
+
+
+def convolution(self: Any, input: Tensor, style: Tensor) -> Tensor | AsWritten:
+    return flow.modulated(input, *_operands(self, input, style), None) if _fits(self, input) else OTHER_ARGUMENTS
+
+
+def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | None = None) -> Features | AsWritten:
+    conv, activate = self.conv, self.activate
+    forms = [form_of_module(part) for part in (conv, self.noise, activate)]
+    if forms != ["rosinality.convolution", "rosinality.noise", "rosinality.activation"]:
+        return _UNKNOWN_PART
+    if not _fits(conv, input) or self.noise.weight.numel() != 1:
+        return OTHER_ARGUMENTS
+    batch, size = input.shape[0], [side * (2 if conv.upsample else 1) for side in input.shape[2:]]
+    if noise is not None and (
+        noise.dtype is not torch.float32 or noise.shape not in ((batch, 1, *size), (1, 1, *size))
+    ):
+        return OTHER_ARGUMENTS
+    m, padding, blur = _operands(conv, input, style)
+    return flow.features(input).convolve(
+        m,
+        torch.float32,
+        padding,
+        blur,
+        noise=conv.weight.new_empty(batch, 1, *size).normal_() if noise is None else noise,
+        noise_strength=self.noise.weight.view(()),
+        bias=activate.bias,
+        slope=float(activate.negative_slope),
+        gain=float(activate.scale),
+    )
+
+
+def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None) -> Image | AsWritten:
+    conv = self.conv
+    if form_of_module(conv) != "rosinality.convolution":
+        return _UNKNOWN_PART
+    if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
+        return OTHER_ARGUMENTS
+    weight, styles = conv.weight[0].flatten(1), _styles(conv, input, style)
+    upsampled = None if skip is None else self.upsample(flow.finish(skip))
+    return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
+
+
+def repeats(styles: list[Tensor], *_: Any, inject_index: int | None = None, **__: Any) -> bool:
+    """False if the generator may draw the place at which it mixes two styles, which it does in Python."""
+    return len(styles) < 2 or inject_index is not None
+
+
+STEPS: dict[str, flow.Step] = {
+    "rosinality.convolution": convolution,
+    "rosinality.layer": layer,
+    "rosinality.to_rgb": to_rgb,
+}

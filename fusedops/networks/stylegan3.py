@@ -1,0 +1,106 @@
+"""Steps for NVIDIA's StyleGAN3 generators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedops.networks import flow
+from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features
+from fusedops.ops import filtered_lrelu, modulated_conv2d
+from fusedops.ops.modulated_conv2d import Modulation
+from fusedops.ops.routes import needs_gradient
+from fusedops.ops.styled_act import Activation
+
+
+def _convolved(x: Features, m: Modulation, dtype: torch.dtype, padding: int, may_pad: bool) -> Tensor:
+    """Planes, as filtered_lrelu wants them. If `may_pad`, channels of zeros may follow the result's own."""
+    # A float32 product would follow the TF32 switch of matrix products, where the author's follows that of cuDNN.
+    if m.weight.shape[-1] == 1 and not padding and dtype is torch.float16:
+        return modulated_conv2d.multiply(x.x.to(dtype), m, may_pad)
+    return x.convolve(m, dtype, padding, None).tensor()
+
+
+def convolution(
+    x: Tensor, w: Tensor, s: Tensor, demodulate: bool = True, padding: int = 0, input_gain: Tensor | None = None
+) -> Tensor | AsWritten:
+    if not (
+        w.dim() == 4
+        and flow.is_input(x, w, torch.float16, torch.float32)
+        and (s.shape, s.dtype, type(padding)) == (x.shape[:2], torch.float32, int)
+        and (input_gain is None or input_gain.dim() == 0)
+    ):
+        return OTHER_ARGUMENTS
+    m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
+    return _convolved(flow.features(x), m, x.dtype, padding, False)
+
+
+def layer(
+    self: Any,
+    x: Features | Tensor,
+    w: Tensor,
+    noise_mode: str = "random",
+    force_fp32: bool = False,
+    update_emas: bool = False,
+) -> Features | Tensor | AsWritten:
+    if update_emas:
+        return AsWritten("it is asked to update its moving average")
+    outputs, inputs, size, _ = self.weight.shape
+    if not (
+        noise_mode in ("random", "const", "none")
+        and flow.is_weight(self.weight)
+        and x.shape == (len(w), inputs, int(self.in_size[1]), int(self.in_size[0]))
+        and len(w)
+    ):
+        return OTHER_ARGUMENTS
+    dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+    gain = 1 / math.sqrt(inputs * size**2) if self.is_torgb else 1.0
+    input_gain = self.magnitude_ema.rsqrt()
+    m = Modulation(self.weight, self.affine(w), not self.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
+    y = _convolved(flow.features(x), m, dtype, size - 1, not self.is_torgb)
+    bias = self.bias if y.shape[1] == outputs else functional.pad(self.bias, [0, y.shape[1] - outputs])
+    numbers = (self.up_factor, self.down_factor, self.padding, *((1, 1) if self.is_torgb else (math.sqrt(2), 0.2)))
+    operands = (y, self.up_filter, self.down_filter, bias)
+    if needs_gradient(operands):  # A hook on the affine layer has brought one in.
+        y = filtered_lrelu.filtered_lrelu(*operands, *numbers, self.conv_clamp)
+    else:
+        settings = filtered_lrelu.make_settings(*numbers, self.conv_clamp, False)._replace(keep_nan=False)
+        y, _ = filtered_lrelu.evaluate(*operands, None, False, settings)
+    result = Features(y, Activation(outputs), True)
+    return result.tensor() if self.is_torgb else result
+
+
+def fourier_features(self: Any, w: Tensor) -> Tensor | AsWritten:
+    """The author's method copies numbers from the host, which a CUDA graph cannot capture."""
+    if not w.dtype == self.weight.dtype == self.transform.dtype == torch.float32:
+        return OTHER_ARGUMENTS
+    learned = self.affine(w)
+    learned = learned / learned[:, :2].norm(dim=1, keepdim=True)
+    cosine, sine = learned[:, 0], learned[:, 1]
+    rotation = torch.stack([cosine, -sine, sine, cosine], 1).view(-1, 2, 2)
+    moved = self.transform[:2] - learned[:, 2:, None] * self.transform[2]
+    waves = self.freqs @ (rotation @ moved)  # [N, channels, 3]: the frequencies along x and y, and a shift of phase.
+    excess = (waves[..., :2].norm(dim=2) - self.bandwidth) / (self.sampling_rate / 2 - self.bandwidth)
+
+    def positions(count: int) -> Tensor:
+        end = (count - 1) / 2 / self.sampling_rate
+        return torch.linspace(-end, end, count, dtype=torch.float32, device=w.device)
+
+    along_x, along_y, shift = (waves * (2 * math.pi))[:, None, None].unbind(4)
+    width, height = (positions(int(count)) for count in self.size)
+    phases = torch.addcmul(shift + self.phases * (2 * math.pi), width[:, None], along_x)
+    x = torch.addcmul(phases, height[:, None, None], along_y).sin()
+    amplitudes = (1 - excess).clamp(0, 1) / math.sqrt(self.channels)
+    result: Tensor = (x * amplitudes[:, None, None]) @ self.weight.t()
+    return result.permute(0, 3, 1, 2)
+
+
+STEPS: dict[str, flow.Step] = {
+    "stylegan3.convolution": convolution,
+    "stylegan3.layer": layer,
+    "stylegan3.input": fourier_features,
+}

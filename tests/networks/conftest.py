@@ -1,0 +1,51 @@
+import copy
+import functools
+
+import pytest
+
+import fusedops
+from fusedops import _native
+from fusedops.networks import graphs, patching
+from tests.networks import families
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        real = metafunc.config.getoption("--family")
+        metafunc.parametrize("family", [real] if real else families.NAMES)
+
+
+@pytest.fixture(autouse=True)
+def _afresh(monkeypatch):
+    monkeypatch.setattr(graphs, "_devices", {})
+
+
+@pytest.fixture
+def build(request, monkeypatch, family):
+    """Makes a network that runs as written, and a copy that is accelerated."""
+
+    def pair(device, half=False):
+        plain = families.build(family, bool(request.config.getoption("--family")), device, half)
+        monkeypatch.setattr(patching, "_everywhere", False)  # A real network is imported under the drop-in.
+        return plain, fusedops.accelerate(copy.deepcopy(plain))
+
+    return pair
+
+
+@pytest.fixture
+def pair(build, kernel_device):
+    return build(kernel_device)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Calls a function, and gives the names of our kernels that it launches."""
+
+    def during(function, *arguments, **options):
+        names = []
+        with monkeypatch.context() as patch:
+            patch.setattr(_native, "listeners", [lambda name, _: names.append(name)])
+            functools.partial(function, *arguments, **options)()
+        return names
+
+    return during

@@ -1,0 +1,66 @@
+"""One way to build and call a generator of each family: our miniature, or the real one of the checkout on the path."""
+
+import importlib
+
+import torch
+
+from tests.networks import miniatures
+
+NAMES = ("stylegan2", "stylegan3-t", "stylegan3-r", "rosinality")
+
+
+def _miniature(name, half):
+    miniatures.register()
+    module = importlib.import_module(f"{miniatures.__name__}.{name.partition('-')[0]}")
+    return module.Generator(*{"stylegan2": [half], "stylegan3-t": [3, half], "stylegan3-r": [1, half]}.get(name, []))
+
+
+def real(name, half, pixels=32, widest=40):
+    """The family "ada" is StyleGAN2 as stylegan2-ada-pytorch has it."""
+    if name == "rosinality":
+        return importlib.import_module("model").Generator(pixels // 2, 64, 2)
+    shape, options = (64, 0, 64, pixels, 3), {"channel_max": widest, "num_fp16_res": 2 * half, "conv_clamp": 256}
+    if name == "ada":
+        return importlib.import_module("training.networks").Generator(*shape, synthesis_kwargs=options)
+    if name != "stylegan2":
+        options.update(num_layers=5, conv_kernel=3 if name[-1] == "t" else 1, use_radial_filters=name[-1] == "r")
+    return importlib.import_module(f"training.networks_{name.partition('-')[0]}").Generator(*shape, **options)
+
+
+def disturb(network):
+    """Move what starts at 0 or 1 well away from there, as training would."""
+    for name, tensor in network.state_dict().items():
+        if name.endswith(("bias", "noise_strength", "noise.weight", "input.affine.weight", "w_avg")):
+            tensor.add_(0.4 * torch.randn_like(tensor))
+        elif name.endswith("magnitude_ema"):
+            tensor.mul_(0.5 + torch.rand_like(tensor))
+    return network.eval().requires_grad_(False)
+
+
+def build(name, is_real, device, half=False):
+    return disturb((real if is_real else _miniature)(name, half)).to(device)
+
+
+def latents(network, batch=2):
+    width = getattr(network, "z_dim", None) or network.style_dim
+    return torch.randn(batch, width).to(next(network.parameters()).device)
+
+
+def draw(network, z, random=False, psi=1, **options):
+    if hasattr(network, "synthesis"):
+        return network(z, None, truncation_psi=psi, noise_mode="random" if random else "const", **options)
+    return network([z], truncation=psi, truncation_latent=z[:1] * 0, randomize_noise=random, **options)[0]
+
+
+def layers(network):
+    return [module for module in network.modules() if type(module).__name__ in ("SynthesisLayer", "StyledConv")]
+
+
+def difference(got, want):
+    assert (got.shape, got.dtype, got.stride()) == (want.shape, want.dtype, want.stride())
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+
+
+def assert_same(got, want):
+    """Apart from float32 rounding, which the phases of StyleGAN3's waves enlarge."""
+    assert difference(got, want) < 2e-5

@@ -1,0 +1,113 @@
+import random
+
+import torch
+from torch import nn
+
+from tests.networks.miniatures import operations
+from tests.networks.miniatures.operations import fused_leaky_relu, low_pass, parameter, upfirdn2d
+
+
+class EqualLinear(nn.Module):
+    def __init__(self, inputs, outputs, activation=None):
+        super().__init__()
+        self.weight, self.bias, self.activation = parameter(outputs, inputs), parameter(outputs), activation
+        self.scale, self.lr_mul = inputs**-0.5, 0.5
+
+    def forward(self, input):
+        y, bias = input @ self.weight.t() * self.scale, self.bias * self.lr_mul
+        return fused_leaky_relu(y, bias) if self.activation else y + bias
+
+
+class Blur(nn.Module):
+    pad = (1, 1)
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kernel", low_pass(4))
+
+    def forward(self, input):
+        return upfirdn2d(input, self.kernel, pad=self.pad)
+
+
+class Upsample(Blur):
+    def forward(self, input):
+        return upfirdn2d(input, self.kernel, 2, (2, 1))
+
+
+class ModulatedConv2d(nn.Module):
+    def __init__(self, inputs, outputs, size, upsample=False):
+        super().__init__()
+        self.weight, self.modulation = parameter(1, outputs, inputs, size, size), EqualLinear(16, inputs)
+        self.blur, self.scale = Blur() if upsample else None, inputs**-0.5 / size
+        vars(self).update(kernel_size=size, padding=size // 2, demodulate=size > 1, upsample=upsample, downsample=False)
+
+    def forward(self, input, style):
+        weights = operations.styled(self.weight * self.scale, self.modulation(style), self.demodulate)
+        y = operations.conv2d_resample(input, weights, self.padding, self.upsample)
+        return self.blur(y) if self.upsample else y
+
+
+class NoiseInjection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = parameter(1)
+
+    def forward(self, image, noise=None):
+        return image + self.weight * (torch.empty_like(image[:, :1].contiguous()).normal_() if noise is None else noise)
+
+
+class FusedLeakyReLU(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.bias, self.negative_slope, self.scale = parameter(channels), 0.3, 1.25
+
+    def forward(self, input):
+        return fused_leaky_relu(input, self.bias, self.negative_slope, self.scale)
+
+
+class ConstantInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.input = parameter(1, 24, 4, 4)
+
+    def forward(self, input):
+        return torch.cat([self.input] * len(input))
+
+
+class StyledConv(nn.Module):
+    def __init__(self, inputs, outputs, upsample=False):
+        super().__init__()
+        self.conv, self.noise = ModulatedConv2d(inputs, outputs, 3, upsample), NoiseInjection()
+        self.activate = FusedLeakyReLU(outputs)
+
+    def forward(self, input, style, noise=None):
+        return self.activate(self.noise(self.conv(input, style), noise))
+
+
+class ToRGB(nn.Module):
+    def __init__(self, inputs):
+        super().__init__()
+        self.conv, self.bias, self.upsample = ModulatedConv2d(inputs, 3, 1), parameter(1, 3, 1, 1), Upsample()
+
+    def forward(self, input, style, skip=None):
+        return self.conv(input, style) + self.bias + (0 if skip is None else self.upsample(skip))
+
+
+class Generator(nn.Module):
+    style_dim = 16
+
+    def __init__(self):
+        super().__init__()
+        self.style, self.input = nn.Sequential(EqualLinear(16, 16, "fused_lrelu")), ConstantInput()
+        self.convs = nn.ModuleList([StyledConv(24, 24), StyledConv(24, 13, True), StyledConv(13, 13)])
+        self.to_rgbs, self.noises = nn.ModuleList([ToRGB(24), ToRGB(13)]), nn.Module()
+        for index, side in enumerate((4, 8, 8)):
+            self.noises.register_buffer(f"noise_{index}", torch.randn(1, 1, side, side))
+
+    def forward(self, styles, truncation=1, truncation_latent=0, randomize_noise=True):
+        w = (self.style(random.choice(styles)) - truncation_latent) * truncation + truncation_latent
+        x, image = self.input(w), None
+        for index, conv in enumerate(self.convs):
+            x = conv(x, w, noise=None if randomize_noise else getattr(self.noises, f"noise_{index}"))
+            image = image if index % 2 else self.to_rgbs[index // 2](x, w, image)
+        return image, None

@@ -38,7 +38,7 @@ struct Strip {
   static constexpr int kUpY = kShare, kDownX = C::kFullUp ? 13 : 2 * kShare, kDownY = kDownX + kSpanX;
   static constexpr int kBands = C::kFullDown ? kDownX + 12 : kDownY + kSpanY;
   static constexpr int kSharedBytes = kBands * kWarp * sizeof(Pack) + kWarps * kWarpWords * 4;
-  static_assert(kSharedBytes <= kSharedLimit && kWarps * kWarpWords >= 2 * 144, "the filters are staged there too");
+  static_assert(kSharedBytes <= kSharedLimit && kWarps * kWarpWords >= 2 * 144 + 3 * 24, "the filters are staged there too");
 };
 
 // Where the strips start along one axis. Blocks of V are aligned to the blocks of signs.
@@ -61,19 +61,38 @@ struct StripOrigin {
 // Fragments hold a block's even rows first, so that a full filter can treat each parity as one matrix.
 __device__ __forceinline__ int block_row(int index) { return index % 8 * 2 + index / 8; }
 
+// The taps of the separable passes, as 16 bits will hold them.
+struct RoundedTaps {
+  float up_x[24], up_y[24], down[24];
+};
+
+// Rounds kCount taps, `stride` apart, from the middle outwards, and passes each one's error on to the next. That keeps
+// their sum. Rounded one by one they would change an image's brightness, by 0.3% over StyleGAN3's layers.
+template <class T, int kCount>
+__device__ __forceinline__ void round_taps(float* out, const float* taps, int stride, float factor) {
+  float error = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int at = (kCount / 2 + (i % 2 ? -(i + 1) / 2 : i / 2)) * stride;
+    const float wanted = taps[at] * factor + error, rounded = widen(narrow<T>(wanted));
+    out[at] = taps[at] == 0 ? 0.f : rounded;
+    if (taps[at] != 0 && is_finite(rounded)) error = wanted - rounded;
+  }
+}
+
 // The entry for output m and input k of a separable band.
 template <class C>
-__device__ __forceinline__ float separable_entry(int band, int m, int k, const float* up, const float* down,
-                                                 const StripOrigin& x, const StripOrigin& y, float scale, float gain) {
+__device__ __forceinline__ float separable_entry(int band, int m, int k, const RoundedTaps& taps, const StripOrigin& x,
+                                                 const StripOrigin& y) {
   using S = Strip<C>;
   if (band < S::kDownX) {
     const bool along_x = band < S::kUpY;
     const int tap = k * C::kUp - kBlock * (band % S::kShare) + (along_x ? x.up_shift - m : y.up_shift - block_row(m));
-    return unsigned(tap) < C::kUpTaps ? up[tap] * (along_x ? scale : gain) : 0.f;
+    return unsigned(tap) < C::kUpTaps ? (along_x ? taps.up_x : taps.up_y)[tap] : 0.f;
   }
   const int tap = band < S::kDownY ? kBlock * (band - S::kDownX) + k - x.down_shift - m * C::kDown
                                    : kBlock * (band - S::kDownY) + block_row(k) - y.down_shift - m * C::kDown;
-  return unsigned(tap) < C::kDownTaps ? down[tap] : 0.f;
+  return unsigned(tap) < C::kDownTaps ? taps.down[tap] : 0.f;
 }
 
 // A full filter has a band along x for each of its rows, as two right operands (halves) of 8 outputs each.
@@ -107,6 +126,15 @@ __device__ __forceinline__ void build_bands(Pack* bands, float* scratch, const T
   }
   __syncthreads();
   const float scale = C::kFullUp ? 1.f : safe_scale<C::kUp, C::kUpTaps>(up), gain = up_taps.gain / scale;
+  RoundedTaps& rounded = *reinterpret_cast<RoundedTaps*>(scratch + 2 * 144);
+  const int phase = threadIdx.x % C::kUp;
+  if (!C::kFullUp && threadIdx.x < 2 * C::kUp) {
+    const bool along_x = threadIdx.x < C::kUp;
+    round_taps<T, C::kUpTaps / C::kUp>((along_x ? rounded.up_x : rounded.up_y) + phase, up + phase, C::kUp,
+                                       along_x ? scale : gain);
+  }
+  if (!C::kFullDown && threadIdx.x == kWarp) round_taps<T, C::kDownTaps>(rounded.down, down, 1, 1.f);
+  __syncthreads();
   const int lane = threadIdx.x % kWarp, r = lane / 4, q = lane % 4 * 2;
 #pragma unroll 1
   for (int band = threadIdx.x / kWarp; band < S::kBands; band += S::kWarps) {
@@ -116,7 +144,7 @@ __device__ __forceinline__ void build_bands(Pack* bands, float* scratch, const T
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        entries[i] = separable_entry<C>(band, r + i % 4 / 2 * 8, q + i / 4 * 8 + i % 2, up, down, x, y, scale, gain);
+        entries[i] = separable_entry<C>(band, r + i % 4 / 2 * 8, q + i / 4 * 8 + i % 2, rounded, x, y);
       }
     }
     bands[band * kWarp + lane] = pack<T>(entries);

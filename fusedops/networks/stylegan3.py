@@ -17,12 +17,9 @@ from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import Activation
 
 
-def _convolved(x: Features, m: Modulation, dtype: torch.dtype, padding: int, may_pad: bool) -> Tensor:
-    """Planes, as filtered_lrelu wants them. If `may_pad`, channels of zeros may follow the result's own."""
-    # A float32 product would follow the TF32 switch of matrix products, where the author's follows that of cuDNN.
-    if m.weight.shape[-1] == 1 and not padding and dtype is torch.float16:
-        return modulated_conv2d.multiply(x.x.to(dtype), m, may_pad)
-    return x.convolve(m, dtype, padding, None).tensor()
+def _is_product(m: Modulation, dtype: torch.dtype, padding: int) -> bool:
+    """A float32 product would follow the TF32 switch of matrix products, where the author's follows that of cuDNN."""
+    return m.weight.shape[-1] == 1 and not padding and dtype is torch.float16
 
 
 def convolution(
@@ -36,7 +33,9 @@ def convolution(
     ):
         return OTHER_ARGUMENTS
     m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
-    return _convolved(flow.features(x), m, x.dtype, padding, False)
+    if _is_product(m, x.dtype, padding):
+        return modulated_conv2d.multiply(x, m, False)
+    return flow.features(x).convolve(m, x.dtype, padding, None).tensor()
 
 
 def layer(
@@ -61,8 +60,11 @@ def layer(
     gain = 1 / math.sqrt(inputs * size**2) if self.is_torgb else 1.0
     input_gain = self.magnitude_ema.rsqrt()
     m = Modulation(self.weight, self.affine(w), not self.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
-    y = _convolved(flow.features(x), m, dtype, size - 1, not self.is_torgb)
-    bias = self.bias if y.shape[1] == outputs else functional.pad(self.bias, [0, y.shape[1] - outputs])
+    if _is_product(m, dtype, size - 1):
+        y = modulated_conv2d.multiply(flow.features(x).x.to(dtype), m, not self.is_torgb)
+        bias = self.bias if y.shape[1] == outputs else functional.pad(self.bias, [0, y.shape[1] - outputs])
+    else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
+        y, bias = flow.features(x).convolve(m, dtype, size - 1, None, bias=self.bias).tensor(), None
     numbers = (self.up_factor, self.down_factor, self.padding, *((1, 1) if self.is_torgb else (math.sqrt(2), 0.2)))
     operands = (y, self.up_filter, self.down_filter, bias)
     if needs_gradient(operands):  # A hook on the affine layer has brought one in.

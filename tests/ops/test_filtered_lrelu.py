@@ -314,3 +314,16 @@ def test_signs_of_another_call_are_refused():
     signs = nvidia.filtered_lrelu_act_(torch.ones(1, 2, 4, 4), ABSENT, 0, 0, 1, 1, 1, True)
     with pytest.raises(RuntimeError, match=r"returned for \[1, 3\] planes"):
         nvidia.filtered_lrelu_act_(torch.ones(1, 3, 4, 4), signs, 0, 0, 1, 1, 1, False)
+
+
+@pytest.mark.parametrize("up", [2, 4])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+def test_16_bit_taps_keep_the_brightness(kernel_device, dtype, up):
+    """The roundings of the pixels average out, and those of the taps would not."""
+    x, errors = (random([1, 2, 40, 40], torch.float32, kernel_device).abs() + 1).to(dtype), []
+    for beta in (2.0, 3.0, 4.0, 5.0, 6.0):
+        windows = (torch.kaiser_window(6 * factor, False, beta) for factor in (up, 2))
+        filters = [fusedops.setup_filter(window, kernel_device) for window in windows]
+        got, want = (fusedops.filtered_lrelu(t, *filters, up=up, down=2) for t in (x, x.double()))
+        errors.append(abs(got.double().mean() / want.mean() - 1).item())
+    assert max(errors) < torch.finfo(dtype).eps / 20

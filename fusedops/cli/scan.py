@@ -1,5 +1,5 @@
-"""Say whether a checkout will run in this environment: which of its extensions fusedops serves, which of its imports
-are not installed, and which names that it uses the installed libraries have removed.
+"""Say whether a checkout will run in this environment: which of its extensions fusedops serves, which of its networks
+are accelerated, which of its imports are not installed, and which names that it uses the libraries have removed.
 
 None of the checkout's code is run. The exit status is 1 if an extension that we serve has sources that we do not know.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -33,6 +34,14 @@ def _lines(report: dict[str, list[dict[str, Any]]], root: Path) -> Iterator[str]
     for entry in report["extensions"]:
         yield f"  {entry['status'].replace('modified', 'MODIFIED'):11} {entry['name']:22} {_place(entry)}"
         yield from (f"      {note}" for note in entry["notes"])
+
+    yield "Networks:" if report["networks"] else "No known network is defined."
+    for file, entries in itertools.groupby(report["networks"], lambda entry: entry["file"]):
+        methods = list(entries)
+        yield f"  {sum(entry['accelerated'] for entry in methods)} of {len(methods)} methods accelerated in {file}"
+        for entry in methods:
+            if not entry["accelerated"]:
+                yield "      {name} (line {line}) runs as written: {reason}".format(**entry)
 
     yield "Repairs:" if report["repairs"] else "No repair applies."
     for entry in report["repairs"]:

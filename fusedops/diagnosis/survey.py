@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fusedops.diagnosis import extensions, files, names, packages
+from fusedops.diagnosis import extensions, files, names, networks, packages
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import callers
 
@@ -15,7 +15,7 @@ from fusedops.dropin.repairs import callers
 def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
     """The report that `fusedops scan --json` prints. docs/drop-in.md describes its fields."""
     report: dict[str, list[dict[str, Any]]] = {
-        key: [] for key in ("extensions", "missing_imports", "removed_names", "repairs", "skipped")
+        key: [] for key in ("extensions", "missing_imports", "networks", "removed_names", "repairs", "skipped")
     }
     enabled = {repair.name for repair in repairs.enabled()}
     needed: dict[str, dict[str, Any]] = {}
@@ -37,6 +37,7 @@ def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
             status, notes = extensions.verdict(request)
             place = {"file": relative, "line": request.line}
             report["extensions"].append({"name": request.name, "status": status.lower(), **place, "notes": notes})
+        report["networks"] += [{**method, "file": relative} for method in networks.methods_in(tree)]
         for module, line in packages.imported(nodes):
             # The first import that is not inside a `try` is the one to show.
             if wanted.get(module, {"guarded": True})["guarded"] and not packages.is_local(module, file, root):

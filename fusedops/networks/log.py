@@ -6,19 +6,15 @@ import os
 import sys
 from typing import Any
 
+IS_ON = os.environ.get("FUSEDOPS_LOG", "0") not in ("", "0")
 _said: set[str] = set()
 
 
-def is_on() -> bool:
-    return os.environ.get("FUSEDOPS_LOG", "0") not in ("", "0")
-
-
 def note(function: Any, what: str) -> None:
-    if not is_on():
+    if not IS_ON:
         return
-    name = function.__qualname__ if "<locals>" not in function.__qualname__ else function.__name__
     module = "a pickle" if function.__module__.startswith("_imported_module_") else function.__module__
-    line = f"fusedops: {name} of {module} {what}."
+    line = f"fusedops: {function.__qualname__} of {module} {what}."
     if line not in _said:
         _said.add(line)
         print(line, file=sys.stderr)

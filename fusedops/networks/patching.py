@@ -30,12 +30,13 @@ _included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _is_trained(module: Any) -> bool:
-    state = vars(module)
-    return (
-        needs_gradient(state["_parameters"].values())
-        or needs_gradient(state["_buffers"].values())
-        or any(_is_trained(child) for child in state["_modules"].values() if child is not None)
-    )
+    states = [vars(module)]
+    for state in states:
+        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+            if tensor is not None and tensor.requires_grad:
+                return True
+        states += [vars(child) for child in state["_modules"].values() if child is not None]
+    return False
 
 
 def _obstacle(function: Any, owner: Any, tensors: list[Tensor]) -> str | None:
@@ -73,7 +74,9 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
 
         repeats = form != "rosinality.generator" or rosinality.repeats(*arguments[1:], **options)
         result = graphs.call(owner, run, arguments[1:], options) if repeats else run(*arguments[1:], **options)
-    log.note(function, f"runs as written: {result}" if isinstance(result, AsWritten) else "is accelerated")
+    if log.IS_ON:
+        verdict = f"runs as written: {result}" if isinstance(result, AsWritten) else "is accelerated"
+        log.note(recognition.unwrapped(function), verdict)
     return result
 
 

@@ -77,10 +77,14 @@ def _source_of(function: FunctionType) -> str:
     return pickled or "".join(linecache.getlines(file, names))
 
 
-def _identify(function: Any) -> tuple[str | None, dict[str, Any]]:
+def unwrapped(function: Any) -> Any:
+    """Without our wrapper, and without NVIDIA's decorator, which only names a range for the profiler."""
     function = originals.get(function, function)
-    if function.__qualname__ == "profiled_function.<locals>.decorator":  # NVIDIA's, which only names a range.
-        function = function.__closure__[0].cell_contents
+    is_profiled = function.__qualname__ == "profiled_function.<locals>.decorator"
+    return function.__closure__[0].cell_contents if is_profiled else function
+
+
+def _identify(function: Any) -> tuple[str | None, dict[str, Any]]:
     try:
         form = _forms_in(_source_of(function)).get(function.__code__)
     except (SyntaxError, ValueError):  # The file has been edited since it was imported.
@@ -89,7 +93,10 @@ def _identify(function: Any) -> tuple[str | None, dict[str, Any]]:
     if form == "op" and any(differ(folder) for differ in kernel_checks):
         log.note(function, f"is not replaced: the kernels' sources in {folder} have been changed")
         return None, {}
-    if form is None and function.__qualname__ in digests.NAMES:
+    is_nvidias = (
+        function.__qualname__ == "Generator.forward" and "bias_act" in function.__globals__
+    )  # It needs no form.
+    if form is None and function.__qualname__ in digests.NAMES and not is_nvidias:
         log.note(function, "runs as written: it differs from every version that fusedops knows")
     return form, function.__globals__
 
@@ -100,7 +107,7 @@ def identify(function: Any) -> tuple[str | None, dict[str, Any]]:
         return None, {}
     found = _identified.get(function)
     if found is None:
-        found = _identified[function] = _identify(function)
+        found = _identified[function] = _identify(unwrapped(function))
     return found
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import operator
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,33 +12,34 @@ from torch import Tensor, nn
 from fusedops.networks.recognition import form_of, is_observed
 
 _NUMBERS = (bool, int, float, str, type(None))
+_PLAIN = frozenset(_NUMBERS)
 _CONTAINERS = (nn.Module, nn.ModuleList, nn.Sequential)
-# What torch keeps in every module. The hooks, tensors and children among these are looked at by name.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
 def _of_setting(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_of_setting, value))
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
     if isinstance(value, _NUMBERS):
         return value
+    if isinstance(value, (list, tuple)):
+        return tuple([item if type(item) in _PLAIN else _of_setting(item) for item in value])
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
     return value.tobytes() if type(value).__module__ == "numpy" else None  # No known method reads any other kind.
 
 
+@functools.lru_cache(maxsize=256)
+def _settings_among(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.itemgetter("training", *(name for name in names if name[0] != "_"))
+
+
 def _add_module(module: nn.Module, known: dict[type, bool], parts: list[Any]) -> bool:
+    """This runs for some sixty modules before every replay, while the GPU waits."""
     kind, state = type(module), vars(module)
     if kind not in known:
         known[kind] = kind in _CONTAINERS or form_of(kind.forward) is not None
-    parts.append(kind)
-    for name in state.keys() - _BOOKKEEPING:
-        if name[0] != "_":
-            value = state[name]
-            parts += name, value if type(value) in _NUMBERS else _of_setting(value)
-    for group in (state["_parameters"], state["_buffers"]):
-        for tensor in group.values():
-            parts += (None,) if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    read = _settings_among(tuple(state))
+    parts += kind, read, _of_setting(read(state))
+    for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+        parts += (None,) if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     for child in state["_modules"].values():
         if child is not None and (is_observed(child) or not _add_module(child, known, parts)):
             return False

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import python
+from tests.helpers import output_of, python
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
 _FALLBACKS = ("Falling back to slow reference", "fusedops goes on without", "fusedops leaves the extension")
@@ -55,6 +55,9 @@ class Checkout:
 
     def execute(self, code, **variables):
         return self._run("(code)", ["-c", textwrap.dedent(code)], variables)
+
+    def execute_without_fusedops(self, code):
+        output_of("-c", textwrap.dedent(code), cwd=self.root, PYTHONPATH=os.environ.get("PYTHONPATH", ""))
 
     def _run(self, label, words, variables):
         __tracebackhide__ = True

@@ -1,0 +1,169 @@
+"""Accelerated generators: the real networks, their scripts, and forks that have changed a method."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fusedops.networks import digests
+from tests.helpers import output_of
+from tests.upstream.test_nvidia_family import NEEDS
+
+ROOT = Path(__file__).resolve().parents[2]
+HOMES = {"ada": "stylegan2-ada-pytorch", "rosinality": "stylegan2-pytorch"}
+FAMILIES = ["ada", "stylegan2", "stylegan3-t", "stylegan3-r", "rosinality"]
+HELPERS = f"""
+import sys, torch
+sys.path.append({str(ROOT)!r})
+from tests.networks import families
+"""
+
+
+def open_family(checkout, family, *needs):
+    repository = checkout(HOMES.get(family, "stylegan3"), (*NEEDS, *needs))
+    repository.needs_gpu()
+    return repository
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_suite_of_networks_on_the_real_one(checkout, family):
+    options = ["--import-mode=append", "-p", "no:cacheprovider", "-q", "--tb=short", "-m", "gpu", "--family", family]
+    code = f"import pytest; raise SystemExit(pytest.main({[str(ROOT / 'tests/networks'), *options]}))"
+    assert " passed" in open_family(checkout, family).execute(code)
+
+
+def compare_runs(repository, command, pattern, read, before=None):
+    """Run the command as written and accelerated. It writes 8-bit pictures."""
+    results = []
+    for switch in ("0", "1"):
+        output = repository.run(command, before, FUSEDOPS_ACCELERATE=switch, FUSEDOPS_LOG="1")
+        assert ("is replayed as a CUDA graph" in output) == (switch == "1"), output
+        assert "runs as written" not in output
+        results.append(np.stack([read(file) for file in sorted(repository.root.glob(pattern))]).astype(float))
+    assert results[0].std() > 5
+    return np.abs(results[1] - results[0])
+
+
+def write_pickle(repository, family):
+    repository.execute_without_fusedops(
+        f"{HELPERS}import pickle; G = families.disturb(families.real({family!r}, True, 256, 128))\n"
+        "pickle.dump(dict(G=G, D=G, G_ema=G), open('G.pkl', 'wb'))"
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES[:4])
+def test_pictures_from_a_pickle(checkout, family):
+    import imageio.v3
+
+    repository = open_family(checkout, family)
+    write_pickle(repository, family)
+    script = "generate.py" if family == "ada" else "gen_images.py"
+    command = f"{script} --network=G.pkl --seeds=0-5 --trunc=0.7 --outdir=out"
+    command += " --rotate=20 --translate=0.1,0.2" * ("stylegan3" in family)
+    gaps = compare_runs(repository, command, "out/*.png", imageio.v3.imread)
+    assert gaps.mean() < 0.25
+    assert gaps.max() <= 4
+
+
+@pytest.mark.parametrize("family", ["stylegan2", "stylegan3-r"])
+def test_a_video_from_a_pickle(checkout, family):
+    import imageio.v2
+
+    repository = open_family(checkout, family, "imageio_ffmpeg")
+    write_pickle(repository, family)
+    command = "gen_video.py --network=G.pkl --seeds=0-1 --w-frames=6 --output=film.mp4"
+    gaps = compare_runs(repository, command, "film.mp4", lambda file: list(imageio.v2.get_reader(file).iter_data()))
+    assert gaps.shape[1] == 12
+    assert gaps.mean() < 3  # The codec is lossy.
+
+
+def test_pictures_from_a_checkpoint(checkout):
+    import imageio.v3
+
+    repository = open_family(checkout, "rosinality", "torchvision")
+    (repository.root / "sample").mkdir(exist_ok=True)
+    repository.execute_without_fusedops(
+        f"{HELPERS}from torch.utils import cpp_extension; cpp_extension.load = lambda *_, **__: None; import model\n"
+        "torch.save({'g_ema': families.disturb(model.Generator(128, 512, 8)).state_dict()}, 'G.pt')"
+    )
+    command, seeded = (
+        "generate.py --size 128 --pics 6 --truncation 0.7 --ckpt G.pt",
+        "import torch; torch.manual_seed(0)",
+    )
+    gaps = compare_runs(repository, command, "sample/0*.png", imageio.v3.imread, seeded)
+    assert gaps.mean() < 0.25
+    assert gaps.max() <= 4
+
+
+NVIDIA = "Generator(64, 0, 64, 64, 3, {})", "G(z, None)"
+ROSINALITY = "Generator(32, 64, 2)", "G([z])[0]"
+# For each fork: its folder, the module, how to build and call its generator, and a method that it has changed.
+FORKS = {
+    "DragGAN": ("DragGAN", "training.networks_stylegan2", NVIDIA[0].format(""), NVIDIA[1], "SynthesisNetwork"),
+    "DragGAN-3": ("DragGAN", "training.networks_stylegan3", NVIDIA[0].format(""), NVIDIA[1], "SynthesisNetwork"),
+    "StyleGAN-Human": (
+        "StyleGAN-Human",
+        "training_scripts.sg2.training.networks",
+        "Generator(64, 0, 64, 64, False, 3)",
+        NVIDIA[1],
+        "SynthesisLayer",
+    ),
+    "StyleGAN-Human-rosinality": ("StyleGAN-Human", "torch_utils.models", *ROSINALITY, "Generator"),
+    "StyleCLIP": (
+        "StyleCLIP/global_torch",
+        "training.networks",
+        NVIDIA[0].format(""),
+        "G.synthesis(G.mapping(z, None))",
+        "SynthesisBlock",
+    ),
+    "StudioGAN": (
+        "PyTorch-StudioGAN/src",
+        "models.stylegan2",
+        "Generator(64, 0, 64, 64, 3, type('MODEL', (), {'info_type': 'N/A'}))",
+        NVIDIA[1],
+        "SynthesisNetwork",
+    ),
+    "swagan": ("stylegan2-pytorch", "swagan", *ROSINALITY, "ToRGB"),
+}
+
+
+@pytest.mark.parametrize("fork", FORKS)
+def test_a_fork_that_changes_a_method(checkout, fork):
+    folder, module, build, call, changed = FORKS[fork]
+    repository = checkout(folder, NEEDS)
+    repository.needs_gpu()
+    output = repository.execute(
+        f"""{HELPERS}
+from {module} import Generator
+from fusedops.networks import patching
+torch.backends.cudnn.allow_tf32 = False
+G, z, images = families.disturb({build}).cuda(), torch.randn(2, 64).cuda(), []
+for patching._everywhere in (False, True):
+    torch.manual_seed(0)
+    images.append({call})
+print("difference", families.difference(images[1], images[0]))
+""",
+        FUSEDOPS_LOG="1",
+    )
+    assert f"{changed}.forward of {module} runs as written: it differs" in output
+    assert re.search(r"(modulated_conv2d|Synthesis(Layer|Block).forward|StyledConv.forward) of \S+ is accel", output)
+    assert 0 < float(re.search(r"difference (\S+)", output).group(1)) < 3e-3
+
+
+def test_scan_names_the_changed_method(checkout):
+    report = json.loads(output_of("-m", "fusedops", "scan", checkout("DragGAN/training").source, "--json"))
+    entries = [entry for entry in report["networks"] if entry["file"] == "networks_stylegan2.py"]
+    assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisNetwork.forward"]
+    assert len(entries) == 8
+
+
+def test_every_digest_is_that_of_a_real_method(checkout):
+    from fusedops.diagnosis import files
+
+    table = Path(digests.__file__).with_name("known.txt").read_text().splitlines()
+    homes = {line.split()[-1] for line in table if not line.startswith("#")}
+    trees = [source.tree for home in homes for source in files.sources(checkout(home).source, lambda *_: None)]
+    found = {(name, digests.digest(node)) for tree in trees for name, node in digests.definitions(tree)}
+    assert {tuple(line.split()[:2]) for line in table if not line.startswith("#")} <= found

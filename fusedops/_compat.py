@@ -148,3 +148,11 @@ def stop_allocating_to_pool(device: int, pool: Any) -> None:
         if hasattr(torch._C, name):
             getattr(torch._C, name)(device, pool)
             return
+
+
+def tf32_switches() -> tuple[bool, bool]:
+    """Whether float32 convolutions, and matrix products, may use TF32."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):  # Reading the older switches raises once a program has set these.
+        return cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
+    return cudnn.allow_tf32, matmul.allow_tf32

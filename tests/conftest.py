@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from fusedops import _native
 from fusedops.dropin import sources
-from fusedops.ops import replay
+from fusedops.ops import modulated_conv2d, replay
 from tests import host, repositories
 
 pytest.register_assert_rewrite("tests.helpers")
@@ -79,6 +79,12 @@ def nothing_is_small(request, monkeypatch):
     for name in {"device", "kernel_device"} & set(request.fixturenames):
         request.getfixturevalue(name)
     monkeypatch.setattr(_native, "processors", lambda x: 0)
+
+
+@pytest.fixture
+def fused_without_tf32(monkeypatch):
+    """Float32 convolutions are fused only if they may use TF32, whose rounding would hide small faults."""
+    monkeypatch.setattr(modulated_conv2d, "tf32_switches", lambda: (True, False))
 
 
 @pytest.fixture

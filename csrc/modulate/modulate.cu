@@ -28,6 +28,15 @@ __device__ __forceinline__ void store_shared(const ModulateParams& p, const floa
       for (int tap = 0; tap < taps; ++tap) weights[(int64_t{o} * taps + tap) * p.padded_inputs + i] = tap_of(tap);
       continue;
     }
+    if (p.arrangement == Arrangement::kPairs) {
+#pragma unroll 4
+      for (int entry = 0; entry < 24; ++entry) {
+        const int pixel = entry / 12, across = entry % 4 - pixel;
+        weights[((int64_t{pixel} * p.padded_outputs + o) * 12 + entry % 12) * p.padded_inputs + i] =
+            unsigned(across) < 3 ? tap_of(entry % 12 / 4 * 3 + across) : narrow<T>(0.f);
+      }
+      continue;
+    }
     // Output 2 * y + parity is input y - 1 times tap parity + 2, if there is one, plus input y times tap `parity`.
 #pragma unroll
     for (int entry = 0; entry < 16; ++entry) {

@@ -15,6 +15,9 @@ enum class Arrangement : int {
   // padded by 1, for each parity of the output's row and column.
   kUpsampling = 1,
   kPerImage = 2,  // For a size of 1. weights is [N, O, I] and holds every factor. There are no scales or unit styles.
+  // For a size of 3. weights is [2, O, 3, 4, I]: a 3 x 4 convolution with the stride 2 along rows, which makes two
+  // neighbouring pixels at once.
+  kPairs = 3,
 };
 
 constexpr int kMaxModulatedInputs = 8192;  // A float for each must fit in shared memory.

@@ -36,12 +36,20 @@ def _clipped(x: Tensor, b: Tensor, impl: str) -> Tensor:
     return x * parameter.grad
 
 
+def _modulated(x: Tensor, b: Tensor, impl: str) -> Tensor:
+    """Its kernels run only where no gradient is needed."""
+    weight = torch.arange(9.0 * len(b) ** 2).sin().view(len(b), -1, 3, 3).to(x)
+    y = fusedops.modulated_conv2d(x.detach(), weight, b.expand(x.shape[:2]), up=2, f=_filter(x, 4), impl=impl)
+    return x * y[:, :, ::2, 1::2]
+
+
 _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
     "bias_act": lambda x, b, impl: fusedops.bias_act(x, b, act="lrelu", clamp=2, impl=impl),
     "upfirdn2d": lambda x, b, impl: fusedops.upsample2d(x, _filter(x, 4), impl=impl),
     "filtered_lrelu": lambda x, b, impl: fusedops.filtered_lrelu(
         x, _filter(x, 12), _filter(x, 12)[:, None] * _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
     ),
+    "modulated_conv2d": _modulated,
     "layer_norm": _norm,
     "multi_tensor": _clipped,
 }

@@ -60,11 +60,11 @@ def watch_classes(torch: ModuleType) -> None:
     _watching, base = True, torch.nn.Module
     earlier = vars(base).get("__init_subclass__")
 
-    def __init_subclass__(kind: Any, **options: Any) -> None:
+    def on_subclass(kind: Any, **options: Any) -> None:
         (super(base, kind).__init_subclass__ if earlier is None else earlier.__get__(None, kind))(**options)
         imports.attempt("accelerating networks", _consider, kind)
 
-    base.__init_subclass__ = classmethod(__init_subclass__)
+    base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[arg-type]
     defined = [base]
     for kind in defined:
         defined += type.__subclasses__(kind)

@@ -44,7 +44,7 @@ class Pool:
         self._handle = torch.cuda.graph_pool_handle()
         # cuBLAS keeps a workspace for each stream, which the graphs then use wherever they are replayed. torch deals
         # streams out from small sets, and programs seldom compute on those of high priority.
-        self._stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(priority=-1)
 
     def record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
         """The graph and the result of `body`, which is not run on the GPU. torch's own helper would also wait for the

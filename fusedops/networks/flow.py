@@ -28,6 +28,7 @@ class AsWritten(str):
 
 
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
+NO_TENSOR_CORES = AsWritten("its convolution cannot use tensor cores; in float32 they need TF32")
 
 
 class Features:
@@ -55,7 +56,8 @@ class Features:
 
     def convolve(self, m: Modulation, dtype: torch.dtype, padding: int, blur: Tensor | None, **act: Any) -> Features:
         """`act` are further fields of the result's Activation. These features cannot be used again."""
-        shared = modulated_conv2d.share(m, dtype, blur is not None)
+        arrangement = modulated_conv2d.arrangement_for(m, dtype, self.shape[3], padding, blur is not None)
+        shared = modulated_conv2d.share(m, dtype, arrangement)
         x = self.write(modulated_conv2d.input_for(shared))
         del self.x  # The caller still refers to this object, and the convolution needs the memory.
         y, finish = modulated_conv2d.convolve(x, shared, m.weight.shape[0], padding, blur)
@@ -101,6 +103,10 @@ def is_input(x: Any, weight: Tensor, *dtypes: torch.dtype) -> bool:
 
 def is_weight(weight: Tensor) -> bool:
     return weight.dtype is torch.float32 and weight.is_contiguous() and weight.shape[-1] == weight.shape[-2]
+
+
+def is_fast(weight: Tensor, dtype: torch.dtype) -> bool:
+    return modulated_conv2d.has_tensor_cores(weight.device, dtype)
 
 
 def is_to_rgb(weight: Tensor) -> bool:

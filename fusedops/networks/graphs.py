@@ -34,7 +34,7 @@ class _Device:
     def __init__(self) -> None:
         self.graphs: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Graph]] = weakref.WeakKeyDictionary()
         self.pool: capture.Pool | None = None
-        self.last_replay = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self.last_replay = torch.cuda.Event()
         self.patience = _FIRST_PATIENCE  # The call that is captured. It doubles whenever graphs are given up.
 
     def count(self) -> int:

@@ -32,8 +32,10 @@ _included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 def _is_trained(module: Any) -> bool:
     states = [vars(module)]
     for state in states:
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-            if tensor is not None and tensor.requires_grad:
+        # DataParallel's replicas, and hypernetworks, keep weights as ordinary attributes.
+        others = state.values() if Tensor in map(type, state.values()) else ()
+        for value in (*state["_parameters"].values(), *state["_buffers"].values(), *others):
+            if isinstance(value, Tensor) and value.requires_grad:
                 return True
         states += [vars(child) for child in state["_modules"].values() if child is not None]
     return False
@@ -58,7 +60,7 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
         return flow.OTHER_ARGUMENTS
     # A method belongs to its module, and a convolution's function to its weight.
     is_method = bool(arguments) and isinstance(arguments[0], nn.Module)
-    owner = arguments[0] if is_method else options.get("weight", options.get("w", (*arguments, None, None)[1]))
+    owner: Any = arguments[0] if is_method else options.get("weight", options.get("w", (*arguments, None, None)[1]))
     if not (_everywhere or id(owner) in _included):
         return flow.OTHER_ARGUMENTS
     obstacle = _obstacle(function, owner, graphs.tensors_in((arguments, options)))
@@ -86,7 +88,6 @@ def _wrapped(function: Any) -> Any:
         return function
     known = form
 
-    @functools.wraps(function)
     def wrapper(*arguments: Any, **options: Any) -> Any:
         if not is_dynamo_tracing():
             result = _attempt(function, known, arguments, options)
@@ -97,7 +98,7 @@ def _wrapped(function: Any) -> Any:
     if hasattr(wrapper.__code__, "replace"):  # torch.compile limits its recompilations for each code object.
         wrapper.__code__ = wrapper.__code__.replace(co_name=form)
     recognition.originals[wrapper] = function
-    return wrapper
+    return functools.wraps(function)(wrapper)
 
 
 def adopt(kind: type) -> None:

@@ -56,7 +56,7 @@ def _forms_in(source: str) -> dict[CodeType, str]:
         warnings.simplefilter("ignore")  # Python has given them already.
         tree = ast.parse(source)
         forms = {
-            (node.name, min(part.lineno for part in (node, *node.decorator_list))): digests.KNOWN[key]
+            (node.name, (node.decorator_list or [node])[0].lineno): digests.KNOWN[key]
             for name, node in digests.definitions(tree)
             for key in [(name, digests.digest(node))]
             if key in digests.KNOWN

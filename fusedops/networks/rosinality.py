@@ -37,6 +37,8 @@ def _operands(conv: Any, x: Features | Tensor, style: Tensor) -> tuple[Modulatio
 
 
 def convolution(self: Any, input: Tensor, style: Tensor) -> Tensor | AsWritten:
+    if not flow.is_fast(self.weight, torch.float32):
+        return flow.NO_TENSOR_CORES
     return flow.modulated(input, *_operands(self, input, style), None) if _fits(self, input) else OTHER_ARGUMENTS
 
 
@@ -45,6 +47,8 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
     forms = [form_of_module(part) for part in (conv, self.noise, activate)]
     if forms != ["rosinality.convolution", "rosinality.noise", "rosinality.activation"]:
         return _UNKNOWN_PART
+    if not flow.is_fast(conv.weight, torch.float32):
+        return flow.NO_TENSOR_CORES
     if not _fits(conv, input) or self.noise.weight.numel() != 1:
         return OTHER_ARGUMENTS
     batch, size = input.shape[0], [side * (2 if conv.upsample else 1) for side in input.shape[2:]]

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
+from fusedops._compat import tf32_switches
 from fusedops.networks.recognition import form_of, is_observed
 
 _NUMBERS = (bool, int, float, str, type(None))
@@ -60,13 +61,9 @@ def _add_argument(value: Any, parts: list[Any]) -> bool:
 
 
 def _switches() -> tuple[Any, ...]:
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):  # Reading the older switches raises once a program has set these.
-        precision = cudnn.conv.fp32_precision, matmul.fp32_precision
-    else:
-        precision = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn = torch.backends.cudnn
     exactly = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-    return (*precision, *exactly, cudnn.enabled, cudnn.benchmark, torch.get_default_dtype())
+    return (*tf32_switches(), *exactly, cudnn.enabled, cudnn.benchmark, torch.get_default_dtype())
 
 
 def of_call(network: nn.Module, given: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:

@@ -52,6 +52,8 @@ def convolution(
         and (noise is None or noise.dim() in (2, 4))
     ):
         return OTHER_ARGUMENTS
+    if not flow.is_fast(weight, x.dtype):
+        return flow.NO_TENSOR_CORES
     noise = noise[None, None] if noise is not None and noise.dim() == 2 else noise
     m = _modulation(weight, styles, x.dtype, up, bool(demodulate))
     return flow.modulated(x, m, padding, resample_filter if up == 2 else None, noise)
@@ -64,7 +66,7 @@ def _is_layer(layer: Any, noise_mode: str) -> bool:
         and _is_convolution(layer.weight, layer.up, layer.padding, layer.resample_filter)
         and 2 * layer.padding + 1 == layer.weight.shape[-1]
         and nvidia_activation(layer, layer.activation) is not None
-        and (not layer.use_noise or layer.noise_const.shape == (layer.resolution,) * 2)
+        and (noise_mode != "const" or not layer.use_noise or layer.noise_const.shape == (layer.resolution,) * 2)
     )
 
 
@@ -97,6 +99,8 @@ def layer(
     fits = flow.is_input(x, self.weight, *_DTYPES) and x.shape[2:] == (self.resolution // self.up,) * 2
     if not (fits and _is_layer(self, noise_mode) and len(w) == len(x)):
         return OTHER_ARGUMENTS
+    if not flow.is_fast(self.weight, x.dtype):
+        return flow.NO_TENSOR_CORES
     return _layer(self, flow.features(x), w, x.dtype, noise_mode, gain)
 
 
@@ -143,6 +147,8 @@ def block(
     ):
         return OTHER_ARGUMENTS
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+    if not flow.is_fast(self.conv1.weight, dtype):
+        return flow.NO_TENSOR_CORES
     y = flow.features(self.const.repeat(len(ws), 1, 1, 1) if x is None or not self.in_channels else x)
     for index, child in enumerate(layers):
         y = _layer(child, y, ws[:, index], dtype, noise_mode)

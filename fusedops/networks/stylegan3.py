@@ -32,6 +32,8 @@ def convolution(
         and (input_gain is None or input_gain.dim() == 0)
     ):
         return OTHER_ARGUMENTS
+    if not flow.is_fast(w, x.dtype):
+        return flow.NO_TENSOR_CORES
     m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
     if _is_product(m, x.dtype, padding):
         return modulated_conv2d.multiply(x, m, False)
@@ -57,6 +59,8 @@ def layer(
     ):
         return OTHER_ARGUMENTS
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+    if not flow.is_fast(self.weight, dtype):
+        return flow.NO_TENSOR_CORES
     gain = 1 / math.sqrt(inputs * size**2) if self.is_torgb else 1.0
     input_gain = self.magnitude_ema.rsqrt()
     m = Modulation(self.weight, self.affine(w), not self.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
@@ -65,7 +69,8 @@ def layer(
         bias = self.bias if y.shape[1] == outputs else functional.pad(self.bias, [0, y.shape[1] - outputs])
     else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
         y, bias = flow.features(x).convolve(m, dtype, size - 1, None, bias=self.bias).tensor(), None
-    numbers = (self.up_factor, self.down_factor, self.padding, *((1, 1) if self.is_torgb else (math.sqrt(2), 0.2)))
+    leak = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
+    numbers = (self.up_factor, self.down_factor, self.padding, *leak)
     operands = (y, self.up_filter, self.down_filter, bias)
     if needs_gradient(operands):  # A hook on the affine layer has brought one in.
         y = filtered_lrelu.filtered_lrelu(*operands, *numbers, self.conv_clamp)

@@ -6,6 +6,8 @@ convolution and the output after it, so the images share one channels-last convo
 
 from __future__ import annotations
 
+import enum
+import functools
 from typing import NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops import _native
-from fusedops._compat import without_autocast
+from fusedops._compat import tf32_switches, without_autocast
 from fusedops.ops import styled_act
 from fusedops.ops.arguments import ArgumentError, IntOrInts, as_filter, as_parameter, check_image, parse_factor, widen
 from fusedops.ops.conv2d_resample import conv2d_resample
@@ -21,11 +23,18 @@ from fusedops.ops.routes import takes_kernel
 from fusedops.ops.styled_act import GROUP, Activation, Output, are_plain_floats, as_operand
 from fusedops.ops.upfirdn2d import is_channels_last
 
-# Arrangement and kMaxModulatedInputs of csrc/modulate/modulate.h.
-_SHARED, _UPSAMPLING, _PER_IMAGE = range(3)
-_MAX_INPUTS = 8192
+_MAX_INPUTS = 8192  # kMaxModulatedInputs of csrc/modulate/modulate.h.
 # cuDNN takes twice as long for 88 channels as for 96.
 _CHANNEL_STEP = 32
+
+
+class Arrangement(enum.IntEnum):
+    """Of the weights. csrc/modulate/modulate.h describes each."""
+
+    SHARED = 0
+    UPSAMPLING = 1
+    PER_IMAGE = 2
+    PAIRS = 3
 
 
 class Modulation(NamedTuple):
@@ -70,11 +79,38 @@ def _factored(m: Modulation) -> Shared:
     return Shared(m.weight / norm[:, None, None, None], m.styles / reach, scales)
 
 
-def _by_parity(weights: Tensor) -> Tensor:
-    """Turn [O, I, 3, 3] into [4 * O, I, 2, 2], as Arrangement::kUpsampling describes."""
+def _arranged(weights: Tensor, arrangement: Arrangement) -> Tensor:
     outputs, inputs, _, _ = weights.shape
-    taps = functional.pad(weights, [0, 1, 0, 1]).reshape(outputs, inputs, 2, 2, 2, 2).flip([2, 4])
-    return taps.permute(3, 5, 0, 1, 2, 4).reshape(4 * outputs, inputs, 2, 2)
+    if arrangement is Arrangement.UPSAMPLING:
+        taps = functional.pad(weights, [0, 1, 0, 1]).reshape(outputs, inputs, 2, 2, 2, 2).flip([2, 4])
+        return taps.permute(3, 5, 0, 1, 2, 4).reshape(4 * outputs, inputs, 2, 2)
+    if arrangement is Arrangement.PAIRS:
+        return torch.cat([functional.pad(weights, [0, 1]), functional.pad(weights, [1, 0])])
+    return weights
+
+
+@functools.lru_cache(maxsize=None)
+def _generation(device: torch.device) -> int:
+    return int(torch.cuda.get_device_capability(device)[0])
+
+
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether cuDNN convolves this dtype on tensor cores. If not, the arrangements here are no gain, and for some of
+    them cuDNN chooses an FFT that takes a hundred times as long and tens of gigabytes."""
+    if device.type != "cuda":
+        return True  # The host stand-in.
+    major = _generation(device)
+    suits = major >= 7 if dtype is torch.float16 else major >= 8 and (dtype is torch.bfloat16 or tf32_switches()[0])
+    return bool(suits and torch.backends.cudnn.enabled)
+
+
+def arrangement_for(m: Modulation, dtype: torch.dtype, width: int, padding: int, upsampling: bool) -> Arrangement:
+    """With few output channels, cuDNN is up to 1.6 times as fast when it makes pixels in pairs."""
+    if upsampling:
+        return Arrangement.UPSAMPLING
+    outputs, _, size, _ = m.weight.shape
+    most = 64 if padding == 2 else 32 if padding == 1 and dtype is not torch.float32 else 0
+    return Arrangement.PAIRS if size == 3 and width % 2 == 0 and outputs <= most else Arrangement.SHARED
 
 
 def _has_kernel(m: Modulation) -> bool:
@@ -98,21 +134,21 @@ def _launch(m: Modulation, made: Shared | tuple[Tensor, None, None], padded: tup
     )
 
 
-def share(m: Modulation, dtype: torch.dtype, upsampling: bool = False) -> Shared:
-    """Weights that all the images share. `upsampling` needs them to be 3 x 3."""
+def share(m: Modulation, dtype: torch.dtype, arrangement: Arrangement = Arrangement.SHARED) -> Shared:
     batch, (outputs, inputs, size, _) = m.styles.shape[0], m.weight.shape
     rows, columns = _padded(outputs), _padded(inputs)
     if not _has_kernel(m):
         weights, styles, scales = _factored(m)
         weights = functional.pad(weights, [0, 0, 0, 0, 0, columns - inputs, 0, rows - outputs])
-        weights = (_by_parity(weights) if upsampling else weights).to(dtype, memory_format=torch.channels_last)
+        weights = _arranged(weights, arrangement).to(dtype, memory_format=torch.channels_last)
         return Shared(
             weights, functional.pad(styles, [0, columns - inputs]), functional.pad(scales, [0, rows - outputs])
         )
-    shape = (4 * rows, columns, 2, 2) if upsampling else (rows, columns, size, size)
+    copies, *taps = {Arrangement.UPSAMPLING: (4, 2, 2), Arrangement.PAIRS: (2, 3, 4)}.get(arrangement, (1, size, size))
+    shape = (copies * rows, columns, *taps)
     weights = torch.empty(shape, dtype=dtype, device=m.weight.device, memory_format=torch.channels_last)
     made = Shared(weights, m.styles.new_empty((batch, columns)), m.styles.new_empty((batch, rows)))
-    _launch(m, made, (rows, columns), _UPSAMPLING if upsampling else _SHARED)
+    _launch(m, made, (rows, columns), arrangement)
     return made
 
 
@@ -121,13 +157,30 @@ def input_for(shared: Shared) -> Output:
     return Output(shared.weights.dtype, shared.weights.shape[1], True, shared.styles)
 
 
+def _regrouped(x: Tensor, channels: int) -> Tensor:
+    """The same channels-last memory, with rows cut into pixels of this many channels."""
+    return x.permute(0, 2, 3, 1).reshape(x.shape[0], x.shape[2], -1, channels).permute(0, 3, 1, 2)
+
+
+def _in_pairs(x: Tensor, weights: Tensor, padding: int) -> Tensor:
+    if padding == 2:  # The input can be read in pairs too, which is quicker than a stride.
+        channels = 2 * x.shape[1]
+        y = functional.conv2d(_regrouped(x, channels), _regrouped(weights, channels), padding=(2, 1))
+    else:
+        y = functional.conv2d(x, weights, stride=(1, 2), padding=padding)
+    return _regrouped(y, y.shape[1] // 2)
+
+
 def convolve(x: Tensor, shared: Shared, channels: int, padding: int, blur: Tensor | None) -> tuple[Tensor, Activation]:
     """Convolve an input made for `input_for(shared)`. Also returns what the next pass must do to finish the result.
 
     With `blur`, the weights are those for upsampling, and the result has a group of channels for each parity of row
     and column. cuDNN's transposed convolution takes twice as long where channels are few.
     """
-    y = functional.conv2d(x, shared.weights, padding=padding if blur is None else 1)
+    if shared.weights.shape[2:] == (3, 4):
+        y = _in_pairs(x, shared.weights, padding)
+    else:
+        y = functional.conv2d(x, shared.weights, padding=padding if blur is None else 1)
     return y, Activation(channels, shared.scales, blur)
 
 
@@ -143,7 +196,7 @@ def multiply(x: Tensor, m: Modulation, pad_outputs: bool) -> Tensor:
         x = functional.pad(x, [0, 0, 0, 0, 0, columns - x.shape[1]])
     if _has_kernel(m):
         weights = x.new_empty((batch, rows, columns))
-        _launch(m, (weights, None, None), (rows, columns), _PER_IMAGE)
+        _launch(m, (weights, None, None), (rows, columns), Arrangement.PER_IMAGE)
     else:
         unit, styles, scales = _factored(m)
         weights = unit.flatten(1) * styles[:, None] * scales[:, :, None]
@@ -151,16 +204,14 @@ def multiply(x: Tensor, m: Modulation, pad_outputs: bool) -> Tensor:
     return torch.bmm(weights, x.flatten(2)).view(batch, rows, height, width)
 
 
-def evaluate(
-    x: Tensor, m: Modulation, padding: int, blur: Tensor | None = None, noise: Tensor | None = None, last: bool = False
-) -> Tensor:
-    """The whole op in x's dtype, channels-last if `last`. Channels of x past the weight's inputs are ignored."""
+def _in_three_passes(x: Tensor, m: Modulation, padding: int, blur: Tensor | None) -> Tensor:
     outputs, inputs, _, _ = m.weight.shape
-    shared = share(m, x.dtype, blur is not None)
+    shared = share(m, x.dtype, arrangement_for(m, x.dtype, x.shape[3], padding, blur is not None))
     y, _ = styled_act.evaluate(x, Activation(inputs), input_for(shared))
     assert y is not None
-    y, act = convolve(y, shared, outputs, padding, blur)
-    y, _ = styled_act.evaluate(y, act._replace(noise=noise), Output(x.dtype, outputs, last))
+    y, _ = styled_act.evaluate(
+        *convolve(y, shared, outputs, padding, blur), Output(x.dtype, outputs, is_channels_last(x))
+    )
     assert y is not None
     return y
 
@@ -200,10 +251,11 @@ def modulated_conv2d(
     is_plain = up == 1 and type(padding) is int and padding >= 0
     is_stylegan2 = (up, width, padding) == (2, 3, 1) and f is not None and f.shape == (4, 4)
     with without_autocast(x):
-        if takes_kernel((x, f), impl) and _has_kernel(m) and x.numel() and (is_plain or is_stylegan2):
+        is_fast = (is_plain or is_stylegan2) and takes_kernel((x, f), impl) and has_tensor_cores(x.device, x.dtype)
+        if is_fast and _has_kernel(m) and x.numel():
             assert isinstance(padding, int)
             blur = None if f is None else f.float().contiguous()
-            return evaluate(x, m._replace(gain=up**2), padding, blur, last=is_channels_last(x))
+            return _in_three_passes(x, m._replace(gain=up**2), padding, blur)
         weights, styles, scales = _factored(m)
         dtype = x.dtype if x.is_cuda and impl == "cuda" else widen(x).dtype
         y = (x * styles[:, :, None, None]).to(dtype)

@@ -101,6 +101,7 @@ def test_every_op_is_tried_on_this_machine(capsys):
         "bias_act",
         "upfirdn2d",
         "filtered_lrelu",
+        "modulated_conv2d",
         "layer_norm",
         "multi_tensor",
     }

@@ -45,7 +45,7 @@ def test_each_extension_and_repair_is_listed(scan):
         "not served rasterizer render.py:3",
         "served fused op/__init__.py:7",
         "served bias_act_plugin torch_utils/ops/bias_act.py:3",
-        "Repairs:",
+        "No known network is defined.",
     ]
     assert lines[6:] == ["adam-betas applies", "No removed name is used.", "Every import is installed."]
 

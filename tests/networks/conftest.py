@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def _afresh(monkeypatch):
+def _afresh(monkeypatch, fused_without_tf32):
     monkeypatch.setattr(graphs, "_devices", {})
 
 

@@ -211,6 +211,19 @@ def test_gradients_come_from_the_authors_code(pair, trained):
     assert difference(results[1], results[0]) < 1e-3  # A few activations change sides, by rounding.
 
 
+def test_a_weight_that_is_an_ordinary_attribute_gets_its_gradient(pair):
+    z, gradients = latents(pair[0]), []
+    for network in pair:
+        layer = getattr(layers(network)[1], "conv", layers(network)[1])
+        weight = layer.weight.detach().requires_grad_()
+        del layer.weight
+        layer.weight = weight
+        for _ in range(CALLS):
+            (gradient,) = torch.autograd.grad(draw(network, z).square().sum(), weight)
+        gradients.append(gradient)
+    assert difference(gradients[1], gradients[0]) < 1e-3
+
+
 def test_trainable_weights_are_fused_under_no_grad(pair, launches):
     fast = pair[1].requires_grad_()
     assert "modulate" not in launches(draw, fast, latents(fast))

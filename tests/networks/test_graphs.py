@@ -7,7 +7,9 @@ import threading
 import pytest
 import torch
 
+from fusedops._compat import tf32_switches
 from fusedops.networks import capture, graphs
+from fusedops.ops import modulated_conv2d
 from tests.networks.families import assert_same, difference, draw, latents
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not capture.IS_SUPPORTED, reason="needs torch 2.1")]
@@ -100,6 +102,18 @@ def test_the_tf32_switch_is_obeyed(warm, monkeypatch):
         assert 2e-5 < difference(draw(fast, z), want) < 5e-3
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert_same(draw(fast, z), want)
+
+
+def test_without_tf32_the_authors_convolutions_are_replayed(build, monkeypatch, launches):
+    monkeypatch.setattr(modulated_conv2d, "tf32_switches", tf32_switches)
+    plain, fast = build(torch.device("cuda"))
+    z = latents(plain)
+    assert "modulate" not in launches(draw, fast, z)
+    for _ in range(4):
+        assert_same(draw(fast, z), draw(plain, z))
+    assert count() > 0
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert "modulate" in launches(draw, fast, z)
 
 
 def test_the_number_of_graphs_is_bounded(warm, monkeypatch):

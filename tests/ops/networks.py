@@ -17,7 +17,17 @@ OPS = {
     "layer_norm": lambda m, x: fusedops.layer_norm(x, WIDTH, m.w, m.b.repeat(WIDTH // CHANNELS)),
     "rms_norm": lambda m, x: fusedops.rms_norm(x, [WIDTH], m.w + m.b.sum(), memory_efficient=True),
 }
+# With a gradient these are chains of other ops, and so do not repeat their kernels' results bit for bit.
+CHAINS = {
+    "styled_act": lambda m, x: fusedops.styled_act(
+        x, bias=m.b, styles=m.w[:CHANNELS].expand(x.shape[0], -1), clamp=1.7
+    ),
+    "modulated_conv2d": lambda m, x: fusedops.modulated_conv2d(
+        x, m.blur[:3, :3] + m.w.view(CHANNELS, -1, 1, 1), (m.b + 1).expand(x.shape[0], -1), demodulate=False
+    ),
+}
 every_op = pytest.mark.parametrize("name", OPS)
+every_function = pytest.mark.parametrize("name", [*OPS, *CHAINS])
 
 
 class Layer(torch.nn.Module):
@@ -29,7 +39,7 @@ class Layer(torch.nn.Module):
         self.register_buffer("blur", fusedops.setup_filter([1, 3, 2, 1]))
 
     def forward(self, x):
-        return OPS[self.name](self, x)
+        return (OPS.get(self.name) or CHAINS[self.name])(self, x)
 
 
 class _ThroughPlugins(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch.jit._trace import trace  # torch 2.16 has dropped the public name.
 import fusedops
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, upfirdn2d
 from tests.helpers import assert_close, needs_torch, output_of
-from tests.ops.networks import OPS, Layer, assert_same_outcome, every_op, image, make_layer
+from tests.ops.networks import OPS, Layer, assert_same_outcome, every_function, image, make_layer
 
 pytestmark = pytest.mark.heavy
 
@@ -21,7 +21,7 @@ def compiled(function, device, **options):
 
 
 @needs_torch(2, 4)
-@every_op
+@every_function
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_one_graph_forward_and_backward(device, name, dynamic):
     layer = Layer(name).to(device)

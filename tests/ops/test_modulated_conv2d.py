@@ -7,6 +7,8 @@ from fusedops import _native
 from fusedops.ops import modulated_conv2d as op
 from tests.helpers import DTYPES, TOLERANCE, exact, random, skip_without_convolutions
 
+pytestmark = pytest.mark.usefixtures("fused_without_tf32")
+
 
 def by_definition(x, weight, styles, demodulate=True, padding=None, up=1, f=None):
     """Each image with weights of its own."""
@@ -76,12 +78,12 @@ def test_zero_weights_and_styles_give_zeros(device):
     assert_near(y, by_definition(exact(x), exact(weight), exact(styles)), torch.float32)
 
 
-@pytest.mark.parametrize("upsampling", [False, True])
-def test_the_kernel_prepares_what_its_twin_does(kernel_device, upsampling):
+@pytest.mark.parametrize("arrangement", [op.Arrangement.SHARED, op.Arrangement.UPSAMPLING, op.Arrangement.PAIRS])
+def test_the_kernel_prepares_what_its_twin_does(kernel_device, arrangement):
     weight, styles = random([5, 21, 3, 3], torch.float32, kernel_device), random([19, 21], torch.float32, kernel_device)
     m = op.Modulation(weight, styles, True, 0.1, 0.5, 3.0, torch.tensor(2.0, device=kernel_device))
-    twin = op.share(m._replace(weight=weight.double()), torch.float64, upsampling)
-    for got, want in zip(op.share(m, torch.float32, upsampling), twin):
+    twin = op.share(m._replace(weight=weight.double()), torch.float64, arrangement)
+    for got, want in zip(op.share(m, torch.float32, arrangement), twin):
         assert_near(got, exact(want), torch.float32)
 
 
@@ -96,7 +98,7 @@ def test_pointwise_as_a_matrix_product(device, pad_outputs):
 
 @pytest.mark.parametrize("up", [1, 2])
 def test_two_derivatives(device, up):
-    inputs = [random(s, torch.float64, device).requires_grad_() for s in ([2, 2, 2, 2], [3, 2, 3, 3], [2, 2])]
+    inputs = [random(s, torch.float64, device).requires_grad_() for s in ([2, 2, 1, 2], [1, 2, 3, 3], [2, 2])]
     f = fusedops.setup_filter([1, 3, 3, 1], device) if up == 2 else None
 
     def function(*operands):

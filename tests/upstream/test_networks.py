@@ -138,7 +138,6 @@ def test_a_fork_that_changes_a_method(checkout, fork):
         f"""{HELPERS}
 from {module} import Generator
 from fusedops.networks import patching
-torch.backends.cudnn.allow_tf32 = False
 G, z, images = families.disturb({build}).cuda(), torch.randn(2, 64).cuda(), []
 for patching._everywhere in (False, True):
     torch.manual_seed(0)

@@ -34,7 +34,8 @@ def test_the_reference_has_every_command_flag_and_variable():
         first = re.match(r"\| `(?:fusedops )?([\w/.]+)", line)
         command = first.group(1) if first else command
         rows[command] = rows.get(command, "") + line
-    scripts = [*ROOT.glob("fusedops/cli/[a-z]*.py"), *ROOT.glob("benchmarks/*.py"), ROOT / "tests/conftest.py"]
+    scripts = [*ROOT.glob("fusedops/cli/[a-z]*.py"), ROOT / "tests/conftest.py"]
+    scripts += [file for file in ROOT.glob("benchmarks/*.py") if "argparse" in page(file)]
     scripts += [file for file in ROOT.glob("ci/*.py") if "import entry" in page(file)]
     for file in scripts:
         name = file.stem if file.parent.name == "cli" else file.relative_to(ROOT).as_posix()

@@ -79,7 +79,7 @@ def check_tags(wheel: Wheel) -> Problems:
 def check_contents(wheel: Wheel) -> Problems:
     native = {f"fusedops/{wheel.module.name}", "fusedops/_build.json"} if wheel.target else set()
     launchers = [f"dropin/startup/bin/{name}" for name in ("python", "python3", "torchrun")]
-    data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", *launchers)}
+    data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", "networks/known.txt", *launchers)}
     for name in sorted(native - set(wheel.files)):
         yield f"{name} is missing"
     for name in sorted(set(wheel.files) - native - data):

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import gc
 import json
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 from unittest import mock
 
 import torch
@@ -45,23 +45,26 @@ def captured(run: Callable[[], Any]) -> Callable[[], Any]:
     return graph.replay
 
 
+@contextlib.contextmanager
+def accelerated(networks: Networks) -> Iterator[None]:
+    """Afterwards the network runs as written again."""
+    with mock.patch.dict(patching._included), mock.patch.object(graphs, "_devices", {}):
+        fusedops.accelerate(networks.generator)
+        yield
+
+
 def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
     run, row = functools.partial(networks.generate, z), {}
-    float32 = {} if options.family == "rosinality" else {"force_fp32": True}
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        want = networks.generate(z[:4], **float32)
 
     def figures(side: str, warm_ups: int = 1) -> None:
         row[f"{side} first call"] = milliseconds(run, 1, 0)
         row[f"{side} MB"] = peak_megabytes(run)
         row[side] = milliseconds(run, options.passes, warm_ups)
-        row[f"{side} error"] = float((run()[:4] - want).norm() / want.norm())
 
     for side, plugins in sides.items():
         use_plugins(options.family, plugins)
         figures("ops" if side == "fusedops" else side)
-    with mock.patch.dict(patching._included):  # Afterwards the network runs as written again.
-        fusedops.accelerate(networks.generator)
+    with accelerated(networks):
         with mock.patch.object(graphs, "MAX_BATCH", 0):
             figures("without graphs")
         row["accelerated"] = milliseconds(run, options.passes, 3)
@@ -72,7 +75,6 @@ def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argpa
             kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
             for event in sorted(kernels, key=lambda event: -event.device_time_total):
                 print(f"{event.device_time_total:8.0f} us {event.count:3} x {event.key[:130]}")
-    graphs._devices.clear()
 
     use_plugins(options.family, next(iter(sides.values())))
     if "graph" in options.peers:
@@ -85,6 +87,30 @@ def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argpa
     return row
 
 
+def errors(networks: Networks, sides: dict[str, Any], family: str, count: int) -> dict[str, float]:
+    """In norm over many images, since the error of a single one varies by a factor of three."""
+    latents, row = torch.randn(count, 512, device=DEVICE).split(4), {}
+    use_plugins(family, next(iter(sides.values())))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        want = torch.cat(
+            [networks.generate(z, **({} if family == "rosinality" else {"force_fp32": True})) for z in latents]
+        )
+
+    def error() -> float:
+        return float((torch.cat([networks.generate(z) for z in latents]) - want).norm() / want.norm())
+
+    for side, plugins in sides.items():
+        use_plugins(family, plugins)
+        row[f"{'ops' if side == 'fusedops' else side} error"] = error()
+    with accelerated(networks):
+        row["accelerated error"] = error()
+    return row
+
+
+def show(row: dict[str, float], **case: Any) -> None:
+    print(json.dumps({**case, **{name: float(f"{value:.3g}") for name, value in row.items()}}), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout")
@@ -92,6 +118,7 @@ def main() -> None:
     parser.add_argument("--pixels", type=int, nargs="+", default=[1024])
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--passes", type=int, default=7)
+    parser.add_argument("--errors", type=int, default=0, metavar="N", help="measure the error, on this many images")
     parser.add_argument("--peers", nargs="+", choices=["graph", "compile"], default=[], help="on its own kernels")
     parser.add_argument("--no-tf32", action="store_true", help="as NVIDIA's train.py and metrics set it")
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
@@ -103,9 +130,10 @@ def main() -> None:
         networks = prepare(options.family, pixels)
         for batch in options.batch:
             row = measure(networks, torch.randn(batch, 512, device=DEVICE), sides, options)
-            rounded = {name: float(f"{value:.3g}") for name, value in row.items()}
-            print(json.dumps({"family": options.family, "pixels": pixels, "batch": batch, **rounded}), flush=True)
+            show(row, family=options.family, pixels=pixels, batch=batch)
             gc.collect()
+        if options.errors:
+            show(errors(networks, sides, options.family, options.errors), family=options.family, pixels=pixels)
 
 
 if __name__ == "__main__":

@@ -256,18 +256,24 @@ Status run(const Params& params, Stream stream) {
   const NormShape& shape = params.shape;
   Job job = {params, Divider(1), slot_count(shape)};
   Status status = nullptr;
+  bool is_packed = false;
   const auto packed = [&](auto groups) {
     using S = typename decltype(groups)::Shares;
+    // Recovering h from the output of a long, unaligned row spills many registers, and is too rare for its code size.
+    constexpr bool kRecovers = S::kAligned || S::kPacks == 2;
+    is_packed = kRecovers || !params.z_is_output;
+    if (!is_packed) return;
     job.group = Divider(groups.threads);
-    const auto kernel = params.z_is_output ? packed_kernel<S, true> : packed_kernel<S, false>;
+    const auto kernel = params.z_is_output ? packed_kernel<S, kRecovers> : packed_kernel<S, false>;
     const int threads = groups.threads * groups.per_block;
     const size_t shared = kReduceBytes<float, 2> + kFetchesEarly<S> * threads * S::kPacks * S::kCount * sizeof(float);
     const int resident = resident_blocks(kernel, threads, shared) * groups.per_block;
     job.slots = lesser(job.slots, greater(resident / kSlotStep, 1) * kSlotStep);
     status = launch(kernel, job.slots / groups.per_block, threads, shared, stream, job);
   };
-  if (shape.is_float64 ||
-      !try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed)) {
+  if (!shape.is_float64)
+    try_packed(shape.width, {params.z, params.dy, params.dx}, {params.weight, params.bias}, 2 * kMaxGroup, packed);
+  if (!is_packed) {
     status = launch(any_input_kernel<R>, shape.rows, threads_for_row(shape.width), kReduceBytes<R, 2>, stream, job);
     if (!status && params.workspace) {
       job.slots = ceil_div(job.slots, 4);  // A thread here has one column, where a packed kernel's has several.

@@ -17,7 +17,9 @@ def ours(x, w, b, rms, lean):
     return fusedops.layer_norm(x, x.shape[-1], w, b, memory_efficient=lean)
 
 
-@pytest.mark.parametrize("shape", [(13, 24), (9, 37), (5, 1040), (5, 1027), (3, 8200), (2, 8195), (2, 16390)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(13, 24), (9, 37), (5, 1040), (5, 1027), (3, 8200), (2, 8195), (2, 8301), (2, 16390), (2, 16500)], ids=str
+)
 @pytest.mark.parametrize(("rms", "lean"), [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_against_float64(device, dtype, rms, lean, shape):

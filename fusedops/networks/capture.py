@@ -7,11 +7,13 @@ import gc
 import sys
 import threading
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 
 from fusedops._compat import TORCH_VERSION, stop_allocating_to_pool
+
+Result = TypeVar("Result")
 
 IS_SUPPORTED = TORCH_VERSION >= (2, 1)  # From then on, a capture need not forbid other threads' calls to CUDA.
 
@@ -36,6 +38,33 @@ def obstacle() -> str | None:
     return None
 
 
+class _Branch(NamedTuple):
+    stream: Any
+    results: list[Any]  # Kept, so that the branch does not reuse their memory before the main line has read them.
+
+
+_branch: _Branch | None = None  # During a capture.
+
+
+def ahead(work: Callable[[], Result]) -> Result:
+    """Call `work`, which reads only weights and what the network had computed before its first layer.
+
+    A graph gets it on a branch, which runs beside the earlier layers. Such kernels are too small to fill the GPU.
+    """
+    if _branch is None:
+        return work()
+    main = torch.cuda.current_stream()
+    if not _branch.results:
+        _branch.stream.wait_stream(main)
+    try:
+        with torch.cuda.stream(_branch.stream):
+            result = work()
+    finally:
+        main.wait_stream(_branch.stream)
+    _branch.results.append(result)
+    return result
+
+
 class Pool:
     """The memory that some graphs of the current device share."""
 
@@ -44,13 +73,15 @@ class Pool:
         self._handle = torch.cuda.graph_pool_handle()
         # cuBLAS keeps a workspace for each stream, which the graphs then use wherever they are replayed. torch deals
         # streams out from small sets, and programs seldom compute on those of high priority.
-        self._stream = torch.cuda.Stream(priority=-1)
+        self._stream, self._side = torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1)
 
     def record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
         """The graph and the result of `body`, which is not run on the GPU. torch's own helper would also wait for the
         GPU and empty the allocator's cache."""
+        global _branch
         graph, before, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), gc.isenabled()
         gc.disable()  # Destroying another graph is not allowed during a capture.
+        _branch = _Branch(self._side, [])
         try:
             # Tensors that torch makes for its random numbers outlive the capture, so they must be ordinary ones.
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
@@ -60,6 +91,7 @@ class Pool:
                 finally:
                     self._end(graph)
         finally:
+            _branch = None
             if collects:
                 gc.enable()
         self.size += max(torch.cuda.memory_reserved() - before, 0)

@@ -6,7 +6,7 @@ tensor, and may return those too. If it cannot do what the method would, it retu
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,13 @@ class AsWritten(str):
 
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
 NO_TENSOR_CORES = AsWritten("its convolution cannot use tensor cores; in float32 they need TF32")
+
+
+class Convolution(NamedTuple):
+    shared: modulated_conv2d.Shared
+    channels: int
+    padding: int
+    blur: Tensor | None
 
 
 class Features:
@@ -54,14 +61,16 @@ class Features:
             self.is_finished = True
         return self.x
 
-    def convolve(self, m: Modulation, dtype: torch.dtype, padding: int, blur: Tensor | None, **act: Any) -> Features:
-        """`act` are further fields of the result's Activation. These features cannot be used again."""
+    def prepare(self, m: Modulation, dtype: torch.dtype, padding: int, blur: Tensor | None) -> Convolution:
         arrangement = modulated_conv2d.arrangement_for(m, dtype, self.shape[3], padding, blur is not None)
-        shared = modulated_conv2d.share(m, dtype, arrangement)
-        x = self.write(modulated_conv2d.input_for(shared))
+        return Convolution(modulated_conv2d.share(m, dtype, arrangement), m.weight.shape[0], padding, blur)
+
+    def convolve(self, convolution: Convolution, **act: Any) -> Features:
+        """`act` are further fields of the result's Activation. These features cannot be used again."""
+        x = self.write(modulated_conv2d.input_for(convolution.shared))
         del self.x  # The caller still refers to this object, and the convolution needs the memory.
-        y, finish = modulated_conv2d.convolve(x, shared, m.weight.shape[0], padding, blur)
-        return Features(y, finish._replace(**act))
+        y, pending = modulated_conv2d.convolve(x, *convolution)
+        return Features(y, pending._replace(**act))
 
 
 class Image:
@@ -115,9 +124,10 @@ def is_to_rgb(weight: Tensor) -> bool:
 
 def modulated(x: Features | Tensor, m: Modulation, padding: int, blur: Tensor | None, noise: Tensor | None) -> Tensor:
     """A modulated convolution by itself, for a layer whose own method is unknown."""
-    if is_to_rgb(m.weight) and not m.demodulate and not padding and noise is None:
+    if is_to_rgb(m.weight) and not m.demodulate and not padding and noise is None and m.input_gain is None:
         return Image(features(x), ToRgb(m.weight.flatten(1), m.styles, m.weight_gain)).tensor().to(x.dtype)
-    return features(x).convolve(m, x.dtype, padding, blur, noise=noise).tensor()
+    source = features(x)
+    return source.convolve(source.prepare(m, x.dtype, padding, blur), noise=noise).tensor()
 
 
 class Chain:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.networks import flow
+from fusedops.networks.capture import ahead
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features, Image
 from fusedops.networks.recognition import form_of_module
 from fusedops.ops.modulated_conv2d import Modulation
@@ -31,15 +32,20 @@ def _styles(conv: Any, x: Features | Tensor, style: Tensor) -> Tensor:
     return styles
 
 
-def _operands(conv: Any, x: Features | Tensor, style: Tensor) -> tuple[Modulation, int, Tensor | None]:
-    m = Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
-    return m, conv.padding, conv.blur.kernel if conv.upsample else None
+def _modulation(conv: Any, x: Features | Tensor, style: Tensor) -> Modulation:
+    return Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
+
+
+def _blur(conv: Any) -> Tensor | None:
+    return conv.blur.kernel if conv.upsample else None
 
 
 def convolution(self: Any, input: Tensor, style: Tensor) -> Tensor | AsWritten:
     if not flow.is_fast(self.weight, torch.float32):
         return flow.NO_TENSOR_CORES
-    return flow.modulated(input, *_operands(self, input, style), None) if _fits(self, input) else OTHER_ARGUMENTS
+    if not _fits(self, input):
+        return OTHER_ARGUMENTS
+    return flow.modulated(input, _modulation(self, input, style), self.padding, _blur(self), None)
 
 
 def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | None = None) -> Features | AsWritten:
@@ -56,12 +62,9 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
         noise.dtype is not torch.float32 or noise.shape not in ((batch, 1, *size), (1, 1, *size))
     ):
         return OTHER_ARGUMENTS
-    m, padding, blur = _operands(conv, input, style)
-    return flow.features(input).convolve(
-        m,
-        torch.float32,
-        padding,
-        blur,
+    x = flow.features(input)
+    return x.convolve(
+        ahead(lambda: x.prepare(_modulation(conv, x, style), torch.float32, conv.padding, _blur(conv))),
         noise=conv.weight.new_empty(batch, 1, *size).normal_() if noise is None else noise,
         noise_strength=self.noise.weight.view(()),
         bias=activate.bias,
@@ -76,7 +79,7 @@ def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Ten
         return _UNKNOWN_PART
     if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
         return OTHER_ARGUMENTS
-    weight, styles = conv.weight[0].flatten(1), _styles(conv, input, style)
+    weight, styles = conv.weight[0].flatten(1), ahead(lambda: _styles(conv, input, style))
     upsampled = None if skip is None else self.upsample(flow.finish(skip))
     return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.networks import flow
+from fusedops.networks.capture import ahead
 from fusedops.networks.dense import nvidia_activation
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features, Image
 from fusedops.networks.recognition import form_of_module
@@ -71,7 +72,10 @@ def _is_layer(layer: Any, noise_mode: str) -> bool:
 
 
 def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: str, gain: float = 1) -> Features:
-    styles, noise = layer.affine(w), None
+    blur, noise = layer.resample_filter if layer.up == 2 else None, None
+    prepared = ahead(
+        lambda: x.prepare(_modulation(layer.weight, layer.affine(w), dtype, layer.up), dtype, layer.padding, blur)
+    )
     if layer.use_noise and noise_mode == "random":
         noise = torch.randn([x.shape[0], 1, layer.resolution, layer.resolution], device=w.device)
     elif layer.use_noise and noise_mode == "const":
@@ -79,10 +83,7 @@ def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: s
     activation = nvidia_activation(layer, layer.activation)
     assert activation is not None
     return x.convolve(
-        _modulation(layer.weight, styles, dtype, layer.up),
-        dtype,
-        layer.padding,
-        layer.resample_filter if layer.up == 2 else None,
+        prepared,
         noise=noise,
         noise_strength=None if noise is None else layer.noise_strength,
         bias=layer.bias,
@@ -105,8 +106,8 @@ def layer(
 
 
 def _image(layer: Any, x: Features, w: Tensor, skip: Tensor | None = None) -> Image:
-    weight = layer.weight.flatten(1)
-    return Image(x, ToRgb(weight, layer.affine(w), float(layer.weight_gain), layer.bias, layer.conv_clamp, skip))
+    weight, styles = layer.weight.flatten(1), ahead(lambda: layer.affine(w))
+    return Image(x, ToRgb(weight, styles, float(layer.weight_gain), layer.bias, layer.conv_clamp, skip))
 
 
 def to_rgb(self: Any, x: Tensor, w: Tensor, fused_modconv: bool = True) -> Tensor | AsWritten:

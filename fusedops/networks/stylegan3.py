@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops.networks import flow
+from fusedops.networks.capture import ahead
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
@@ -17,9 +18,9 @@ from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import Activation
 
 
-def _is_product(m: Modulation, dtype: torch.dtype, padding: int) -> bool:
+def _is_product(weight: Tensor, dtype: torch.dtype, padding: int) -> bool:
     """A float32 product would follow the TF32 switch of matrix products, where the author's follows that of cuDNN."""
-    return m.weight.shape[-1] == 1 and not padding and dtype is torch.float16
+    return weight.shape[-1] == 1 and not padding and dtype is torch.float16
 
 
 def convolution(
@@ -35,9 +36,22 @@ def convolution(
     if not flow.is_fast(w, x.dtype):
         return flow.NO_TENSOR_CORES
     m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
-    if _is_product(m, x.dtype, padding):
-        return modulated_conv2d.multiply(x, m, False)
-    return flow.features(x).convolve(m, x.dtype, padding, None).tensor()
+    if _is_product(w, x.dtype, padding):
+        return modulated_conv2d.multiply(x, modulated_conv2d.per_image(m, x.dtype, False))
+    return flow.modulated(x, m, padding, None, None)
+
+
+def _modulation(layer: Any, w: Tensor) -> Modulation:
+    gain = 1 / math.sqrt(layer.weight.shape[1:].numel()) if layer.is_torgb else 1.0
+    styles, input_gain = layer.affine(w), layer.magnitude_ema.rsqrt()
+    return Modulation(layer.weight, styles, not layer.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
+
+
+def _padded_operands(layer: Any, w: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and a bias whose result has the channels of zeros that the next layer's product wants."""
+    weights = modulated_conv2d.per_image(_modulation(layer, w), torch.float16, not layer.is_torgb)
+    spare = weights.shape[1] - len(layer.bias)
+    return weights, functional.pad(layer.bias, [0, spare]) if spare else layer.bias
 
 
 def layer(
@@ -61,14 +75,13 @@ def layer(
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     if not flow.is_fast(self.weight, dtype):
         return flow.NO_TENSOR_CORES
-    gain = 1 / math.sqrt(inputs * size**2) if self.is_torgb else 1.0
-    input_gain = self.magnitude_ema.rsqrt()
-    m = Modulation(self.weight, self.affine(w), not self.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
-    if _is_product(m, dtype, size - 1):
-        y = modulated_conv2d.multiply(flow.features(x).x.to(dtype), m, not self.is_torgb)
-        bias = self.bias if y.shape[1] == outputs else functional.pad(self.bias, [0, y.shape[1] - outputs])
+    source, bias = flow.features(x), None
+    if _is_product(self.weight, dtype, size - 1):
+        weights, bias = ahead(lambda: _padded_operands(self, w))
+        y = modulated_conv2d.multiply(source.x.to(dtype), weights)
     else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
-        y, bias = flow.features(x).convolve(m, dtype, size - 1, None, bias=self.bias).tensor(), None
+        prepared = ahead(lambda: source.prepare(_modulation(self, w), dtype, size - 1, None))
+        y = source.convolve(prepared, bias=self.bias).tensor()
     leak = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
     numbers = (self.up_factor, self.down_factor, self.padding, *leak)
     operands = (y, self.up_filter, self.down_filter, bias)

@@ -184,24 +184,25 @@ def convolve(x: Tensor, shared: Shared, channels: int, padding: int, blur: Tenso
     return y, Activation(channels, shared.scales, blur)
 
 
-def multiply(x: Tensor, m: Modulation, pad_outputs: bool) -> Tensor:
-    """A 1 x 1 modulation as a matrix product for each image, which needs no pass and keeps planes.
-
-    x may have channels of zeros after its own. cuBLAS takes five times as long unless they make a multiple of 8.
-    """
-    batch, _, height, width = x.shape
+def per_image(m: Modulation, dtype: torch.dtype, pad_outputs: bool) -> Tensor:
+    """The weights [N, O, I] of a 1 x 1 modulation. cuBLAS takes five times as long unless I is a multiple of 8."""
     outputs, inputs, _, _ = m.weight.shape
     rows, columns = _round_up(outputs, GROUP if pad_outputs else 1), _round_up(inputs, GROUP)
-    if x.shape[1] != columns:
-        x = functional.pad(x, [0, 0, 0, 0, 0, columns - x.shape[1]])
-    if _has_kernel(m):
-        weights = x.new_empty((batch, rows, columns))
-        _launch(m, (weights, None, None), (rows, columns), Arrangement.PER_IMAGE)
-    else:
+    if not _has_kernel(m):
         unit, styles, scales = _factored(m)
         weights = unit.flatten(1) * styles[:, None] * scales[:, :, None]
-        weights = functional.pad(weights, [0, columns - inputs, 0, rows - outputs]).to(x.dtype)
-    return torch.bmm(weights, x.flatten(2)).view(batch, rows, height, width)
+        return functional.pad(weights, [0, columns - inputs, 0, rows - outputs]).to(dtype)
+    weights = m.styles.new_empty((m.styles.shape[0], rows, columns), dtype=dtype)
+    _launch(m, (weights, None, None), (rows, columns), Arrangement.PER_IMAGE)
+    return weights
+
+
+def multiply(x: Tensor, weights: Tensor) -> Tensor:
+    """A matrix product for each image, which needs no pass and keeps planes. x may be padded already."""
+    batch, channels, height, width = x.shape
+    if channels != weights.shape[2]:
+        x = functional.pad(x, [0, 0, 0, 0, 0, weights.shape[2] - channels])
+    return torch.bmm(weights, x.flatten(2)).view(batch, -1, height, width)
 
 
 def _in_three_passes(x: Tensor, m: Modulation, padding: int, blur: Tensor | None) -> Tensor:

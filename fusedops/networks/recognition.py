@@ -50,21 +50,21 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from (constant, *_codes(constant))
 
 
+def _first_line(node: ast.FunctionDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+
+
 @functools.lru_cache(maxsize=16)
-def _forms_in(source: str) -> dict[CodeType, str]:
+def _forms_in(source: str) -> dict[CodeType, str | None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has given them already.
         tree = ast.parse(source)
         forms = {
-            (node.name, (node.decorator_list or [node])[0].lineno): digests.KNOWN[key]
+            (node.name, _first_line(node)): digests.KNOWN.get((name, digests.digest(node)))
             for name, node in digests.definitions(tree)
-            for key in [(name, digests.digest(node))]
-            if key in digests.KNOWN
         }
-        codes = _codes(compile(tree, "<network>", "exec", dont_inherit=True)) if forms else ()
-    return {
-        code: forms[code.co_name, code.co_firstlineno] for code in codes if (code.co_name, code.co_firstlineno) in forms
-    }
+        codes = _codes(compile(tree, "<network>", "exec", dont_inherit=True)) if any(forms.values()) else ()
+    return {code: forms.get((code.co_name, code.co_firstlineno)) for code in codes}
 
 
 def _source_of(function: FunctionType) -> str:

@@ -82,14 +82,14 @@ def layer(
     else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
         prepared = ahead(lambda: source.prepare(_modulation(self, w), dtype, size - 1, None))
         y = source.convolve(prepared, bias=self.bias).tensor()
-    leak = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
-    numbers = (self.up_factor, self.down_factor, self.padding, *leak)
+    gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
     operands = (y, self.up_filter, self.down_filter, bias)
+    numbers = {"up": self.up_factor, "down": self.down_factor, "padding": self.padding, "clamp": self.conv_clamp}
     if needs_gradient(operands):  # A hook on the affine layer has brought one in.
-        y = filtered_lrelu.filtered_lrelu(*operands, *numbers, self.conv_clamp)
+        y = filtered_lrelu.filtered_lrelu(*operands, gain=gain, slope=slope, **numbers)
     else:
-        settings = filtered_lrelu.make_settings(*numbers, self.conv_clamp, False)._replace(keep_nan=False)
-        y, _ = filtered_lrelu.evaluate(*operands, None, False, settings)
+        settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)
+        y, _ = filtered_lrelu.evaluate(*operands, None, False, settings._replace(keep_nan=False))
     result = Features(y, Activation(outputs), True)
     return result.tensor() if self.is_torgb else result
 

@@ -138,7 +138,8 @@ def test_a_fork_that_changes_a_method(checkout, fork):
         f"""{HELPERS}
 from {module} import Generator
 from fusedops.networks import patching
-G, z, images = families.disturb({build}).cuda(), torch.randn(2, 64).cuda(), []
+torch.manual_seed(0)
+G, z, images = families.disturb({build}).cuda(), torch.randn(8, 64).cuda(), []
 for patching._everywhere in (False, True):
     torch.manual_seed(0)
     images.append({call})

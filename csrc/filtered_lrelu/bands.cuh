@@ -38,7 +38,8 @@ struct Strip {
   static constexpr int kUpY = kShare, kDownX = C::kFullUp ? 13 : 2 * kShare, kDownY = kDownX + kSpanX;
   static constexpr int kBands = C::kFullDown ? kDownX + 12 : kDownY + kSpanY;
   static constexpr int kSharedBytes = kBands * kWarp * sizeof(Pack) + kWarps * kWarpWords * 4;
-  static_assert(kSharedBytes <= kSharedLimit && kWarps * kWarpWords >= 2 * 144 + 3 * 24, "the filters are staged there too");
+  static_assert(kSharedBytes <= kSharedLimit && kWarps * kWarpWords >= 2 * 144 + 3 * 24,
+                "the filters are staged there too");
 };
 
 // Where the strips start along one axis. Blocks of V are aligned to the blocks of signs.

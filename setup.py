@@ -8,7 +8,7 @@ from typing import Any
 from setuptools import find_packages, setup
 
 import buildsys
-from fusedops.toolchain import toolkit
+from fusedops.toolchain import conda, toolkit
 
 
 def cuda_options() -> dict[str, Any]:
@@ -36,15 +36,21 @@ setup(
     license="MIT",
     license_files=["LICENSE"],
     classifiers=["Environment :: GPU :: NVIDIA CUDA", "Programming Language :: Python :: 3", "Typing :: Typed"],
-    packages=[*find_packages(include=["fusedops", "fusedops.*"]), "fusedops.dropin.startup"],
+    packages=[
+        *find_packages(include=["fusedops", "fusedops.*"]),
+        "fusedops.builder.startup",
+        "fusedops.dropin.startup",
+    ],
     package_data={
         "fusedops": ["py.typed"],
+        "fusedops.builder": ["headers/*.h", "headers/THC/*.h"],
         "fusedops.dropin.repairs": ["removed.txt"],
         "fusedops.networks": ["known.txt"],
         "fusedops.dropin.startup": ["bin/*"],
     },
     python_requires=">=3.7",
     install_requires=["torch"],  # No bounds: pip must never have a reason to replace the user's torch.
+    extras_require={"build": list(conda.REQUIREMENTS)},
     entry_points={"console_scripts": ["fusedops = fusedops.cli:main"]},
     **({"name": "fusedops"} if buildsys.is_pure() else cuda_options()),
 )

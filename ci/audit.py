@@ -83,7 +83,9 @@ def check_contents(wheel: Wheel) -> Problems:
     for name in sorted(native - set(wheel.files)):
         yield f"{name} is missing"
     for name in sorted(set(wheel.files) - native - data):
-        if not re.fullmatch(r"fusedops/.*\.py|fusedops/py\.typed|fusedops[^/]*\.dist-info/.*", name):
+        if not re.fullmatch(
+            r"fusedops/.*\.py|fusedops/builder/headers/.*\.h|fusedops/py\.typed|fusedops[^/]*\.dist-info/.*", name
+        ):
             yield f"{name} does not belong in it"
 
 

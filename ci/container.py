@@ -58,4 +58,4 @@ def variables(target: Target, engine: str) -> dict[str, str]:
 
 if __name__ == "__main__":  # Inside the container, before the build.
     line, platform, prefix = sys.argv[1:]
-    compilers.install(Target(LINES[line], platform), Path(prefix))
+    compilers.install(Path(prefix), compilers.specs(Target(LINES[line], platform)))

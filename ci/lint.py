@@ -13,7 +13,10 @@ from fusedops.toolchain.commands import run, step
 def main() -> None:
     tools = environments.scripts(environments.tools())
     checkers = conda.prefix_with("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
-    folders, suffixes = (ROOT / "csrc", ROOT / "tests" / "host"), (".cpp", ".cu", ".cuh", ".h")
+    folders, suffixes = (
+        (ROOT / "csrc", ROOT / "tests" / "host", ROOT / "fusedops" / "builder"),
+        (".cpp", ".cu", ".cuh", ".h"),
+    )
     native = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
     workflows = sorted((ROOT / ".github" / "workflows").glob("*.yml"))
     checks: list[list[str | Path]] = [

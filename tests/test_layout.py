@@ -18,6 +18,7 @@ EVERYTHING = {
     "_build_info",
     "dropin",
     "prebuilt",
+    "builder",
     "toolchain",
     "fusedops",
 }
@@ -25,6 +26,7 @@ EVERYTHING = {
 ALLOWED = {
     "toolchain": set(),
     "prebuilt": set(),
+    "builder": {"toolchain", "prebuilt"},
     "_versions": set(),
     "_build_info": set(),
     "_compat": {"torch", "_versions"},

@@ -13,6 +13,7 @@ _COMMANDS = {
     "run": "run a script, module or launcher with the drop-in active",
     "enable": "activate the drop-in for this whole environment",
     "disable": "undo enable",
+    "build": "build any repository's CUDA extensions into wheels, with no toolkit or root",
     "scan": "say whether a checkout will run here: its extensions, imports and removed names",
     "doctor": "check this install, and say how to cure each fault",
     "bench": "time the ops against copy bandwidth, PyTorch and peers of your own",

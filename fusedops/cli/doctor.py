@@ -8,6 +8,7 @@ from typing import Any
 
 from fusedops.cli._output import show
 from fusedops.diagnosis import cures, facts, faults
+from fusedops.prebuilt import installed
 
 
 def _examine() -> dict[str, Any]:
@@ -29,6 +30,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     kernels = f"CUDA {build['toolkit']}, code for {' '.join(build['machine_code'])}" if build else "no kernels"
     backend = f"ROCm {torch['rocm']}" if torch.get("rocm") else f"CUDA {torch['cuda']}" if torch.get("cuda") else "CPU"
     active = [f"enabled by {file}" for file in activation["enabled_by"]] + ["inherited"] * activation["inherited"]
+    built = [folder.name for folder in installed.folders()]
     return [
         ("Python", f"{report['python']['version']} ({report['python']['executable']})"),
         ("Wheel", f"{', '.join(wheel['installed']) or 'a source tree'} {wheel['version']}: {kernels}"),
@@ -36,6 +38,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         *(("GPU", f"{gpu['name']} ({gpu['capability']})") for gpu in (driver["gpus"] if driver else ())),
         ("torch", torch.get("error") or f"{torch['version']} for {backend}"),
         ("Drop-in", ", ".join(active) or "off; use `fusedops run` or `fusedops enable`"),
+        ("Built", f"{', '.join(built) or 'none'}; `fusedops build DIR --install` builds any other CUDA extension"),
         *(
             ("ok" if row["ok"] else "FAILED", "{op} in {dtype}, {size}, on {device}: {detail}".format(**row))
             for row in report["ops"]

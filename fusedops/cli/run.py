@@ -1,9 +1,9 @@
-"""usage: fusedops run SCRIPT [ARGUMENT ...]
-       fusedops run -m MODULE [ARGUMENT ...]
-       fusedops run PROGRAM [ARGUMENT ...]
+"""usage: fusedops run [--build] SCRIPT [ARGUMENT ...]
+       fusedops run [--build] -m MODULE [ARGUMENT ...]
+       fusedops run [--build] PROGRAM [ARGUMENT ...]
 
 Run a Python script, a module, a shell script or a program such as torchrun, with the drop-in active in it and in
-its children.
+its children. With --build, any extension that it asks to compile is built on first use, as by `fusedops build`.
 """
 
 from __future__ import annotations
@@ -43,6 +43,11 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
+    if arguments[:1] == ["--build"]:
+        from fusedops.prebuilt.installed import ON_DEMAND
+        from fusedops.toolchain.cache import cache_root
+
+        os.environ[ON_DEMAND], arguments = str(cache_root() / "on-demand"), arguments[1:]
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not arguments:
         print(__doc__, file=sys.stderr)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fusedops import prebuilt
 from fusedops.dropin import provider  # noqa: F401 - It registers itself.
 from fusedops.dropin.sources import find_extension
+from fusedops.prebuilt import installed
 
 _BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
 _TORCH_LOADERS = ("load", "load_inline")
@@ -83,7 +84,11 @@ def verdict(request: Request) -> tuple[str, list[str]]:
     extension, listed = find_extension(request.name), request.sources
     if extension is not None and not listed:  # The list is computed at run time; the files are usually alongside.
         listed = [path for path in (request.file.with_name(name) for name in extension.sources) if path.is_file()]
-    answer = prebuilt.ask(prebuilt.Request(request.name, listed))
+    wanted = prebuilt.Request(request.name, listed)
+    answer, built = prebuilt.ask(wanted), installed.answer(wanted)
+    answer = built if isinstance(built, prebuilt.Offer) and not isinstance(answer, prebuilt.Offer) else answer
     if isinstance(answer, prebuilt.Offer):
         return "served", list(answer.notes)
-    return ("not served", []) if answer is None else ("MODIFIED", [*answer.reasons, answer.advice])
+    if answer is None:
+        return "not served", [*(built.reasons if isinstance(built, prebuilt.Refusal) else ()), installed.ADVICE]
+    return "MODIFIED", [*answer.reasons, answer.advice]

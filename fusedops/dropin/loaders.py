@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import json
 import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from fusedops import prebuilt
 from fusedops.dropin import content, imports, provider  # noqa: F401 - `provider` registers itself.
 from fusedops.dropin.sources import find_extension
+from fusedops.prebuilt import installed, keys
 
 _WRAPPED = "_fusedops_wrapper"
 
@@ -19,10 +24,29 @@ _WRAPPED = "_fusedops_wrapper"
 _refused: set[str] = set()
 
 
-def _serve(name: str, sources: Any, folder: Any = None) -> ModuleType | None:
-    """Return a prebuilt module, or None to let the normal build go ahead. A refusal is explained once."""
+def _build_now(request: prebuilt.Request) -> None:
+    """In a process of its own, whose output goes to standard error. It builds once, however many ranks ask."""
+    described = json.dumps([request.name, list(map(os.path.abspath, request.sources)), request.options])
+    command = [sys.executable, "-m", "fusedops.builder.on_demand"]
+    if subprocess.run(command, input=described.encode(), stdout=2, check=False).returncode:
+        raise RuntimeError(f"fusedops could not build the extension {request.name!r}; see above.")
+
+
+def _serve(name: str, sources: Any, folder: Any = None, arguments: Mapping[str, Any] | None = None) -> Any:
+    """Return what the loader would, or None to let the normal build go ahead. A refusal is explained once.
+
+    `arguments` are those of torch's loader. An extension that is imported, and not loaded, has none.
+    """
+    if "FUSEDOPS_BUILDING" in os.environ:
+        return None
     listed = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-    answer = prebuilt.ask(prebuilt.Request(name, [Path(folder or "", source) for source in listed]))
+    options = keys.options_among(arguments or {})
+    request = prebuilt.Request(name, [Path(folder or "", source) for source in listed], options)
+    prebuilt.register(installed.answer)
+    answer = prebuilt.ask(request)
+    if not isinstance(answer, prebuilt.Offer) and arguments is not None and os.environ.get(installed.ON_DEMAND):
+        _build_now(request)
+        answer = prebuilt.ask(request)
     if isinstance(answer, prebuilt.Offer):
         return answer.load()
     if answer is not None and name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the files.
@@ -43,7 +67,7 @@ def _after_failed_build(error: Exception, name: str = "", sources: Any = (), *_:
     """Add what to do to the error. Return a module if the program can go on without the extension."""
     advice = (
         f"fusedops does not serve the extension {name!r}, and compiling it failed. It needs ninja, a C++ compiler "
-        "and the CUDA toolkit of torch's version (set CUDA_HOME)."
+        f"and the CUDA toolkit of torch's version (set CUDA_HOME), or none of those. {installed.ADVICE}"
     )
     # With BASICSR_JIT=True, importing any of BasicSR builds its deformable convolution, which few networks use.
     if name == "deform_conv" and any(Path(source).parts[-4:-1] == ("ops", "dcn", "src") for source in sources):
@@ -83,10 +107,17 @@ def _wrap(
 def patch_torch_loader(module: ModuleType) -> None:
     """For torch.utils.cpp_extension."""
 
-    def answer(name: str = "", sources: Any = (), *_: Any, **options: Any) -> ModuleType | None:
-        return _serve(name, sources) if options.get("is_python_module", True) else None
+    def answer(loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            given = inspect.signature(loader).bind(*args, **kwargs).arguments
+        except TypeError:  # The loader will say so itself.
+            return None
+        return _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
 
-    _wrap(module, "load", answer, _after_failed_build)
+    for name in ("load", "load_inline"):
+        _wrap(module, name, functools.partial(answer, getattr(module, name)), _after_failed_build)
+    if vars(module).get("CUDA_HOME", "") is None:
+        vars(module)["CUDA_HOME"] = installed.stand_in_toolkit()
 
 
 def patch_nvidia_loader(module: ModuleType) -> None:
@@ -96,9 +127,9 @@ def patch_nvidia_loader(module: ModuleType) -> None:
         return
 
     def answer(
-        module_name: str = "", sources: Any = (), headers: Any = None, source_dir: Any = None, *_: Any, **__: Any
-    ) -> ModuleType | None:
-        plugin = cache.get(module_name) or _serve(module_name, sources, source_dir)
+        module_name: str = "", sources: Any = (), headers: Any = None, source_dir: Any = None, *_: Any, **rest: Any
+    ) -> Any:
+        plugin = cache.get(module_name) or _serve(module_name, sources, source_dir, rest)
         if plugin is not None:
             cache[module_name] = plugin
         return plugin

@@ -10,6 +10,7 @@ from types import ModuleType
 from fusedops import prebuilt
 from fusedops.dropin import imports, repairs
 from fusedops.dropin.sources import Extension, differences, find_extension, trusted
+from fusedops.prebuilt.installed import ADVICE
 
 
 def _load(extension: Extension) -> ModuleType:
@@ -26,13 +27,13 @@ def _load(extension: Extension) -> ModuleType:
 def answer(request: prebuilt.Request) -> prebuilt.Offer | prebuilt.Refusal | None:
     extension = find_extension(request.name)
     found = None if extension is None else differences(extension, request.sources)
-    if extension is None or found is None:
+    if extension is None or found is None or not (request.options or {}).get("is_python_module", True):
         return None
     if not found or extension.name in trusted():
         return prebuilt.Offer(functools.partial(_load, extension), found)
     names = ",".join([*trusted(), extension.name])
     return prebuilt.Refusal(
-        found, f"If the change does not alter what it computes, set FUSEDOPS_TRUST={names} to use ours."
+        found, f"{ADVICE} If the change does not alter what it computes, set FUSEDOPS_TRUST={names} to use ours."
     )
 
 

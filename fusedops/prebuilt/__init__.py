@@ -8,17 +8,17 @@ extension of that name that does not fit, and None if the request is none of its
 from __future__ import annotations
 
 from pathlib import Path
-from types import ModuleType
-from typing import Callable, NamedTuple, Optional, Sequence, Union
+from typing import Any, Callable, Mapping, NamedTuple, Optional, Sequence, Union
 
 
 class Request(NamedTuple):
     name: str
     sources: Sequence[Path]
+    options: Mapping[str, Any] | None = None  # The loader's other arguments (see keys.py), or None if they are unknown.
 
 
 class Offer(NamedTuple):
-    load: Callable[[], ModuleType]  # Not called by `scan`, which must not import torch to get an answer.
+    load: Callable[[], Any]  # Not called by `scan`, which must not import torch to get an answer.
     notes: Sequence[str] = ()  # How the sources differ, if the user has chosen to trust them.
 
 
@@ -38,11 +38,12 @@ def register(provider: Provider, first: bool = False) -> None:
 
 
 def ask(request: Request) -> Offer | Refusal | None:
-    """The first offer. Failing that, the first refusal."""
-    refusal = None
+    """The first offer. Failing that, the first refusal, with the reasons of them all."""
+    refusal: Refusal | None = None
     for provider in list(_providers):
         answer = provider(request)
         if isinstance(answer, Offer):
             return answer
-        refusal = refusal or answer
+        if answer is not None:
+            refusal = answer if refusal is None else refusal._replace(reasons=[*refusal.reasons, *answer.reasons])
     return refusal

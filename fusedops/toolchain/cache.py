@@ -20,7 +20,7 @@ def cache_root() -> Path:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """The system drops the lock with its process, so it is never stale. Windows builds one line at a time."""
     with path.open("w") as file:
         if sys.platform != "win32":
@@ -30,17 +30,17 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def cached(name: str, recipe: object, make: Callable[[Path], None]) -> Path:
+def cached(name: str, recipe: object, make: Callable[[Path], None], title: str = "") -> Path:
     """Return the folder that `make` fills, named after its recipe. An interrupted attempt is started again."""
     folder = cache_root() / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:10]}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BuildError(f"cannot create {folder.parent}: {error.strerror}.", "set FUSEDOPS_CACHE.") from None
-    with _locked(folder.with_name(folder.name + ".lock")):
+    with locked(folder.with_name(folder.name + ".lock")):
         if not (folder / ".complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            with step(f"Setting up {name} in {folder}"):
+            with step(title or f"Setting up {name} in {folder}"):
                 make(folder)
             (folder / ".complete").touch()
     return folder

@@ -24,8 +24,8 @@ def specs(target: Target) -> list[str]:
     return packages
 
 
-def install(target: Target, prefix: Path) -> None:
-    conda.install_packages(prefix, specs(target))
+def install(prefix: Path, packages: list[str]) -> None:
+    conda.install_packages(prefix, packages)
     # conda's gcc adds its own folder as an RPATH. Removing that afterwards would leave the path's text in the binary.
     for file in prefix.glob("lib/gcc/*/*/specs"):
         text = re.sub(rf"-rpath {re.escape(str(prefix))}/lib", "", file.read_text(encoding="utf-8"))
@@ -66,7 +66,7 @@ def prepare(target: Target) -> dict[str, str]:
             f"the cache is {cache.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
             "set FUSEDOPS_CACHE to a plainer folder.",
         )
-    prefix = cache.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(target, folder))
+    prefix = cache.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(folder, specs(target)))
     return variables(target, prefix)
 
 

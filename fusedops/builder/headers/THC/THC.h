@@ -1,0 +1,31 @@
+// Stands in for the THC library's headers, which torch 1.11 removed. It has the parts that extensions commonly use.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+
+struct THCState;
+
+#define THCudaCheck C10_CUDA_CHECK
+#define THAssert TORCH_INTERNAL_ASSERT
+#define THError(...) TORCH_CHECK(false, __VA_ARGS__)
+#define THArgCheck(condition, index, ...) TORCH_CHECK(condition, __VA_ARGS__)
+#define THCState_getCurrentStream(state) at::cuda::getCurrentCUDAStream()
+#define THCState_getCurrentBlasHandle(state) at::cuda::getCurrentCUDABlasHandle()
+// at::globalContext().lazyInitCUDA() used to return the state, which nothing needs now.
+#define lazyInitCUDA() hasCUDA() ? nullptr : nullptr
+
+inline void* THCudaMalloc(THCState*, size_t bytes) { return c10::cuda::CUDACachingAllocator::raw_alloc(bytes); }
+inline void THCudaFree(THCState*, void* memory) { c10::cuda::CUDACachingAllocator::raw_delete(memory); }
+
+template <class T>
+C10_HOST_DEVICE inline T THCCeilDiv(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+C10_HOST_DEVICE inline T THCRoundUp(T a, T b) {
+  return THCCeilDiv(a, b) * b;
+}

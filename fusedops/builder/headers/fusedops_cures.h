@@ -1,0 +1,31 @@
+// Forced into every C++ and CUDA file of an extension. It restores what later compilers and later torch took away, and
+// includes none of torch's headers, which take a minute to compile.
+#pragma once
+#ifdef __cplusplus
+
+// Standard headers that others used to bring in.
+#include <cassert>
+#include <cfloat>
+#include <climits>
+#include <cstdint>
+#include <cstdio>
+#include <limits>
+#include <stdexcept>
+
+#define AT_CHECK TORCH_CHECK
+#define CHECK_EQ TORCH_CHECK_EQ
+#define CHECK_NE TORCH_CHECK_NE
+#define CHECK_LE TORCH_CHECK_LE
+#define CHECK_LT TORCH_CHECK_LT
+#define CHECK_GE TORCH_CHECK_GE
+#define CHECK_GT TORCH_CHECK_GT
+
+// AT_DISPATCH_*(x.type(), ...) passes its first argument to this function.
+namespace detail {
+template <class Type>
+inline auto scalar_type(const Type& type) -> decltype(type.scalarType()) {
+  return type.scalarType();
+}
+}  // namespace detail
+
+#endif

@@ -1,0 +1,124 @@
+"""Builds everything that a target has, and keeps each result until what it depends on changes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import time
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from fusedops import prebuilt
+from fusedops.builder import packing, projects, requests, workshop
+from fusedops.builder.environment import Environment
+from fusedops.builder.trees import Tree
+from fusedops.builder.workshop import Workshop
+from fusedops.prebuilt import keys
+from fusedops.toolchain import cache
+from fusedops.toolchain.architectures import Architectures
+from fusedops.toolchain.errors import BuildError
+
+_COMPILER_VARIABLES = re.compile(r"(C|CXX|CPP|LD)FLAGS|NVCC_\w+|CPATH|LIBRARY_PATH")
+_PINNED = re.compile(r"[\w.-]+===?[\w.+!]+|git\+.*@[0-9a-f]{40}(#.*)?")
+
+
+class Outcome(NamedTuple):
+    wheels: list[Path]  # In the cache.
+    failures: list[BuildError]
+
+
+class Plan:
+    def __init__(self, target: Environment, wanted: Architectures, command: str) -> None:
+        self._target, self._wanted, self._command = target, wanted, command
+        self._compiled: set[str | None] = set()  # Digests of the sources that a setup.py has built.
+        self.outcome = Outcome([], [])
+        ours = sorted(file for file in Path(__file__).parent.rglob("*") if file.suffix in (".py", ".h"))
+        self._recipe = (target, wanted, command, [keys.digest(file) for file in ours])
+
+    def _make(self, name: str, stamp: object, text: str, work: Callable[[Workshop, Path], None]) -> None:
+        """Do `work` unless its result is cached. The result may depend on any variable that `text` names."""
+        words = set(re.findall(r"\w+", text))
+        variables = sorted(
+            item for item in os.environ.items() if item[0] in words or _COMPILER_VARIABLES.fullmatch(item[0])
+        )
+
+        def make(folder: Path) -> None:
+            with workshop.opened(name, self._target, self._wanted) as shop:
+                work(shop, folder)
+                folder.mkdir(exist_ok=True)
+                (folder / "compiled.json").write_text(
+                    json.dumps([keys.digest(Path(p)) for p in shop.happened("compiling")])
+                )
+
+        try:
+            recipe = (name, stamp, self._recipe, [item for item in variables if item[0] not in ("_", "PWD")])
+            folder = cache.cached("built", recipe, make, title=f"Building {name}")
+        except BuildError as error:
+            self.outcome.failures.append(error)
+            return
+        self.outcome.wheels.extend(sorted(folder.glob("*.whl")))
+        if name.endswith("setup.py"):
+            self._compiled.update(json.loads((folder / "compiled.json").read_text()))
+
+    def _serve_loader(self, shop: Workshop, root: Path, file: Path, destination: Path) -> None:
+        shop.events.clear()
+        found = requests.discover(shop, root, file)
+        if found == []:
+            print("    it asks for nothing when run by itself. If the program does, use `fusedops run --build`.")
+        asks_nvcc = bool(shop.happened("asked nvcc"))
+        for request in found or ():
+            if isinstance(prebuilt.ask(request), prebuilt.Offer):
+                print(f"    {request.name} needs no wheel: fusedops has its kernels.")
+            elif request.sources and {keys.digest(source) for source in request.sources} <= self._compiled:
+                print(
+                    f"    {request.name} is in a setup.py's wheel. If it is still compiled, use `fusedops run --build`."
+                )
+            else:
+                requests.build(shop, request, destination, root, asks_nvcc)
+
+    def add_folder(self, root: Path) -> None:
+        tree = Tree(root)
+        stamp, setups, loaders = tree.stamp(), tree.projects(), tree.loaders()
+        if not setups and not loaders:
+            raise BuildError(
+                f"{root} has no CUDAExtension or CppExtension, and no call of load, load_inline or get_plugin.",
+                "name the folder that has the extension.",
+            )
+        for file in (*setups, *loaders):
+
+            def work(shop: Workshop, destination: Path, file: Path = file) -> None:
+                copy = tree.copy_into(shop)
+                own = copy / file.relative_to(root)
+                if file in loaders:
+                    return self._serve_loader(shop, copy, own, destination)
+                unpacked = packing.unpack(shop, projects.compile_wheel(shop, str(own.parent)), "unpacked")
+                return projects.finish(shop, unpacked, self._command, destination)
+
+            self._make(str(file.relative_to(root.parent)), stamp, file.read_text("utf-8", "replace"), work)
+
+    def add_requirement(self, requirement: str) -> None:
+        """A name, an archive or a URL. Only one that cannot change is taken from the cache."""
+        is_file = os.path.isfile(requirement)
+        stamp = keys.digest(Path(requirement)) if is_file else _PINNED.fullmatch(requirement) is not None or time.time()
+
+        def work(shop: Workshop, destination: Path) -> None:
+            wheel = projects.compile_wheel(shop, os.path.abspath(requirement) if is_file else requirement)
+            root = packing.unpack(shop, wheel, "unpacked")
+            loaders = [] if packing.modules_in(root) else Tree(root).loaders()
+            for file in loaders:
+                self._serve_loader(shop, root, file, destination)
+            if any(destination.glob("*.whl")):
+                shutil.copy(wheel, destination)
+            else:
+                projects.finish(shop, root, self._command, destination)
+
+        # Its files are not known yet, so it may read any variable whose name is like a build's.
+        names = " ".join(name for name in os.environ if re.search("CUDA|BUILD|FORCE|WITH|EXT", name))
+        self._make(requirement, stamp, names, work)
+
+
+def rebuild_command(target: str) -> str:
+    return f"fusedops build {shlex.quote(os.path.abspath(target) if os.path.exists(target) else target)} --install"

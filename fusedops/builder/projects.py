@@ -1,0 +1,37 @@
+"""Builds a project that has a setup.py, from a folder or from anything that pip takes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fusedops.builder import packing
+from fusedops.builder.workshop import Workshop
+from fusedops.toolchain.errors import BuildError
+
+
+def compile_wheel(workshop: Workshop, requirement: str) -> Path:
+    """What the project's own build makes. pip runs it in the target's environment, with the target's torch."""
+    options = [
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-binary",
+        ":all:",
+        "--no-cache-dir",
+        "--disable-pip-version-check",
+    ]
+    folder = workshop.folder / "own"
+    workshop.run(workshop.target.python, "-m", "pip", "wheel", "-v", *options, "--wheel-dir", folder, "--", requirement)
+    return next(folder.iterdir())
+
+
+def finish(workshop: Workshop, root: Path, command: str, destination: Path) -> None:
+    """`root` is the unpacked wheel, and `command` builds it again."""
+    modules = packing.modules_in(root)
+    packing.check_machine_code(workshop, modules)
+    if not modules:
+        raise BuildError(
+            f"{workshop.name} compiled no extension. The full log is {workshop.log}",
+            "set the variable that its README names for building it. Your variables are passed on.",
+        )
+    packing.guard(workshop, root, command)
+    packing.pack(workshop, root, destination)

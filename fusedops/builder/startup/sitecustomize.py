@@ -1,0 +1,69 @@
+"""Runs in every Python of a build. It makes torch answer as it would on the machine that the wheel is for."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import json
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+_WORK = Path(os.environ["FUSEDOPS_WORK"])
+
+
+def _report(kind: str, text: str = "") -> None:
+    with (_WORK / "events").open("a", encoding="utf-8") as events:
+        events.write(json.dumps([kind, text]) + "\n")
+
+
+def _pretend(torch: Any) -> None:
+    wanted = json.loads((_WORK / "settings.json").read_text(encoding="utf-8"))["machine_code"]
+    major, minor = map(int, wanted[0].rstrip("af").split("."))  # The oldest GPU decides what the code may use.
+    gpu = types.SimpleNamespace(name="GPU", major=major, minor=minor, total_memory=1 << 34, multi_processor_count=64)
+
+    def answer(name: str, value: Any) -> None:
+        real = getattr(torch.cuda, name)
+
+        def function(*arguments: Any, **options: Any) -> Any:
+            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch":
+                return real(*arguments, **options)
+            _report("cure", "answered its questions about the GPU as the target machine would")
+            return value
+
+        setattr(torch.cuda, name, function)
+
+    answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_name": gpu.name}
+    answers.update(get_device_capability=(major, minor), get_device_properties=gpu)
+    for name, value in {**answers, "get_arch_list": [f"sm_{word.replace('.', '')}" for word in wanted]}.items():
+        answer(name, value)
+    setup = Path("setup.py")
+    if setup.is_file() and b"CUDAExtension" in setup.read_bytes() and any(Path().rglob("*.cu")):
+        _report("expects CUDA")
+
+
+def _redirect(loaders: Any) -> None:
+    """The wrapper round nvcc chooses the architectures. torch does not quote its own folder in every command."""
+    vars(loaders).update(_get_cuda_arch_flags=lambda *_, **__: [])
+    vars(loaders).update(_TORCH_PATH=str(_WORK / "torch"), TORCH_LIB_PATH=str(_WORK / "torch" / "lib"))
+
+
+_PATCHES = {"torch": _pretend, "torch.utils.cpp_extension": _redirect}
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
+        if spec is not None:
+            run = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                run(module)
+                _PATCHES[name](module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,130 @@
+"""Stands in the place of nvcc, g++ and gcc during a build. It corrects their flags, and reports what it has done."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Callable
+
+from fusedops.prebuilt.keys import split_architectures
+from fusedops.toolchain.architectures import Architectures, number
+
+HEADERS = Path(__file__).with_name("headers")
+ODD = re.compile(r"[^\w@%+=,./-]")  # nvcc and ninja pass a path with such a character through a shell, unquoted.
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
+# What in a source file shows that it has needed the headers' cures.
+_SIGNS = {
+    rb"AT_DISPATCH_\w+\s*\([^\"]*?\.type\(\)\s*,": "let AT_DISPATCH take x.type()",
+    rb"\b(AT_CHECK|CHECK_(EQ|NE|LE|LT|GE|GT))\s*\(": "restored torch's old macros for checks",
+    rb"include\s*[<\"]THC/THC(General)?\.h": "stood in for THC's headers",
+}
+
+Report = Callable[[str, str], None]
+
+
+def plain_link(work: Path, folder: str) -> str:
+    link = work / "links" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    link.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(os.path.abspath(folder))
+    return str(link)
+
+
+def _without(words: list[str], pattern: str) -> tuple[list[str], list[str]]:
+    """The flags that match `pattern`, each as name=value, and the other words."""
+    found, others, remaining = [], [], iter(words)
+    for word in remaining:
+        if re.fullmatch(f"({pattern})(=.*)?", word):
+            found.append(word if "=" in word else f"{word}={next(remaining, '')}")
+        else:
+            others.append(word)
+    return found, others
+
+
+def _for_nvcc(words: list[str], settings: dict[str, Any], report: Report) -> list[str]:
+    own, words = split_architectures(words)
+    if own:
+        report("cure", "replaced its own architecture flags")
+
+    def special(capability: str) -> str:
+        """Code that asks for 9.0a uses instructions that 9.0 lacks."""
+        return capability + "a" * any(f"_{number(capability)}a" in word for word in own)
+
+    targets = Architectures([special(capability) for capability in settings["machine_code"]], settings["ptx"])
+    words = _without(words, "-ccbin|--compiler-bindir|--?Werror")[1]
+    # CUDA 13 hides a kernel template's stub from other files, and kernels from other libraries.
+    linkage = ["-static-global-template-stub=false", "-device-entity-has-hidden-visibility=false"]
+    return [*words, "-ccbin", settings["g++"], *targets.flags(), *(linkage if settings["cuda"] >= 13 else [])]
+
+
+def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path, report: Report) -> list[str]:
+    """The arguments for compiling one file."""
+    if role == "nvcc":
+        words = _for_nvcc(words, settings, report)
+    dropped = [word for word in words if word in ("-march=native", "-mtune=native") or word.startswith("-Werror")]
+    if dropped:
+        report("cure", f"left out {' '.join(dropped)}")
+    words = [word for word in words if word not in dropped]
+    for index, word in enumerate(words):
+        prefix = "-I" if word.startswith("-I") else "" if index and words[index - 1] in ("-I", "-isystem") else None
+        if prefix is not None and ODD.search(word):
+            words[index] = prefix + plain_link(work, word[len(prefix) :])
+    words = [*settings["first_includes"], *words, "-isystem", str(work / "cuda" / "include")]
+    if any(word.endswith(".c") for word in words):
+        return words
+    asked, words = _without(words, "--?std")
+    years = [int(year) for flag in asked for year in re.findall(r"\+\+(1[147]|2\d)$", flag)]
+    if any(year < settings["standard"] for year in years):
+        report("cure", f"raised its -std to C++{settings['standard']}, which this torch needs")
+    dialect = "gnu" if role != "nvcc" and any("gnu++" in flag for flag in asked) else "c"
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={settings['cxx11_abi']}"
+    words = [word for word in words if not word.startswith(abi[:-1])]
+    headers = plain_link(work, str(HEADERS))
+    cures = ["-include", f"{headers}/fusedops_cures.h", "-isystem", headers]
+    return [*words, f"-std={dialect}++{max([settings['standard'], *years])}", abi, *cures]
+
+
+def _own_files(dependencies: Path, settings: dict[str, Any]) -> list[str]:
+    """The files of a make rule that are neither the toolchain's, torch's nor Python's."""
+    text = os.fsdecode(dependencies.read_bytes()).replace("\\\n", " ").partition(": ")[2]
+    paths = {os.path.realpath(word.replace("\\ ", " ")) for word in re.findall(r"(?:\\ |\S)+", text)}
+    return sorted(path for path in paths if not path.startswith(tuple(settings["foreign"])) and os.path.isfile(path))
+
+
+def main(folder: str, role: str, *arguments: str) -> int:
+    work, words = Path(folder), list(arguments)
+    settings = json.loads((work / "settings.json").read_text(encoding="utf-8"))
+
+    def report(kind: str, text: str) -> None:
+        with (work / "events").open("a", encoding="utf-8") as events:
+            events.write(json.dumps([kind, text]) + "\n")
+
+    sources = [word for word in words if word.endswith(_SOURCE_SUFFIXES)]
+    if not sources:
+        if role == "nvcc" and {"-V", "--version"} & set(words):
+            report("asked nvcc", "")
+        elif role == "nvcc" and "-o" in words:  # It links device code.
+            words = _for_nvcc(words, settings, report)
+        return subprocess.call([settings[role], *words])
+    words = corrected(role, words, settings, work, report)
+    if "-MF" not in words and "-c" in words:
+        words += ["-MD", "-MF", str(work / f"{os.getpid()}.d")]
+    report("compiling", os.path.realpath(sources[0]))
+    status = subprocess.call([settings[role], *words])
+    rule = Path(words[words.index("-MF") + 1]) if "-MF" in words else None
+    for path in _own_files(rule, settings) if rule and not status else ():
+        report("read", path)
+        for sign, cure in _SIGNS.items():
+            if re.search(sign, Path(path).read_bytes()):
+                report("cure", cure)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -108,13 +108,12 @@ def patch_torch_loader(module: ModuleType) -> None:
     """For torch.utils.cpp_extension."""
 
     def answer(loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            given = inspect.signature(loader).bind(*args, **kwargs).arguments
-        except TypeError:  # The loader will say so itself.
-            return None
+        # Someone else's wrapper may hide the signature. Wrong arguments are left for the loader to report.
+        later = list(inspect.signature(loader).parameters)[2:]
+        given = {**dict(zip(["name", "sources", *later], args)), **kwargs}
         return _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
 
-    for name in ("load", "load_inline"):
+    for name in {"load", "load_inline"} & vars(module).keys():
         _wrap(module, name, functools.partial(answer, getattr(module, name)), _after_failed_build)
     if vars(module).get("CUDA_HOME", "") is None:
         vars(module)["CUDA_HOME"] = installed.stand_in_toolkit()

@@ -40,14 +40,15 @@ def test_each_extension_and_repair_is_listed(scan):
     status, lines = scan()
     assert status == 0
     assert lines[0].startswith("Skipped python2.py")
-    assert lines[1:6] == [
+    assert lines[1:7] == [
         "Extensions:",
         "not served rasterizer render.py:3",
+        "Build it with `fusedops build DIR --install`, or start the program with `fusedops run --build`.",
         "served fused op/__init__.py:7",
         "served bias_act_plugin torch_utils/ops/bias_act.py:3",
         "No known network is defined.",
     ]
-    assert lines[6:] == ["adam-betas applies", "No removed name is used.", "Every import is installed."]
+    assert lines[7:] == ["Repairs:", "adam-betas applies", "No removed name is used.", "Every import is installed."]
 
 
 def test_only_a_modified_extension_of_ours_fails(scan, tmp_path, monkeypatch):

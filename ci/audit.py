@@ -63,8 +63,9 @@ def check_name(wheel: Wheel) -> Problems:
     for found in ((name, str(number)), (canonicalize_name(metadata["Name"]), metadata["Version"])):
         if found != expected:
             yield f"it is called {' '.join(found)}, not {' '.join(expected)}"
-    if metadata.get_all("Requires-Dist") != ["torch"]:
-        yield f"it requires {metadata.get_all('Requires-Dist')}, not just torch"
+    required = [line for line in metadata.get_all("Requires-Dist", []) if not line.endswith('; extra == "build"')]
+    if required != ["torch"]:
+        yield f"it requires {required}, not just torch"
 
 
 def check_tags(wheel: Wheel) -> Problems:

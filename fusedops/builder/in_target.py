@@ -109,7 +109,12 @@ def discover(root: str, file: str, out: str) -> None:
     names = {"get_plugin", *(n.asname or n.name for node in imports for n in node.names if n.name in _LOADERS)}
     asking = [node for node in tree.body if _asks_to_compile(node, names)]
     functions = [node.name for node in asking if isinstance(node, ast.FunctionDef) and node.name != "main"]
-    # A function may use what is defined after it, so later definitions and simple assignments run too.
+    # A statement that calls such a function gives it its arguments.
+    callers = [node for node in tree.body if not isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    asking = [
+        node for node in tree.body if node in asking or (node in callers and _asks_to_compile(node, {*functions}))
+    ]
+    # A function may use what is defined after it, so later definitions and imports run too.
     last = tree.body.index(asking[-1]) if asking else -1
     later = [
         node

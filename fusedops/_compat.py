@@ -156,3 +156,62 @@ def tf32_switches() -> tuple[bool, bool]:
     if hasattr(cudnn, "conv"):  # Reading the older switches raises once a program has set these.
         return cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
     return cudnn.allow_tf32, matmul.allow_tf32
+
+
+def add_wide_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+    """total += a @ b, with no rounding to the dtype of a and b if that of total is wider."""
+    if a.dtype is not total.dtype and a.is_cuda and TORCH_VERSION >= (2, 8) and not torch.version.hip:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype))
+
+
+def cuda_autocast_dtype() -> torch.dtype | None:
+    if not torch.is_autocast_enabled():
+        return None
+    if TORCH_VERSION >= (2, 4):
+        return torch.get_autocast_dtype("cuda")
+    return torch.get_autocast_gpu_dtype() if TORCH_VERSION >= (1, 10) else torch.float16
+
+
+def has_half_autocast(device_type: str) -> bool:
+    return device_type == "cuda" or (device_type == "cpu" and TORCH_VERSION >= (2, 4))
+
+
+def is_autocasting_on(device_type: str) -> bool:
+    return torch.is_autocast_enabled(device_type) if TORCH_VERSION >= (2, 4) else torch.is_autocast_enabled()
+
+
+AUTOCAST_ALWAYS_CACHES = not hasattr(torch, "set_autocast_cache_enabled")
+
+
+def set_half_autocast(device_type: str, enabled: bool) -> None:
+    """For this thread, with no `with` block. The cache of cast weights is off, since only a block's end empties it."""
+    if TORCH_VERSION >= (2, 4):
+        torch.set_autocast_dtype(device_type, torch.float16)
+        torch.set_autocast_enabled(device_type, enabled)
+    else:
+        torch.set_autocast_enabled(enabled)
+    if not AUTOCAST_ALWAYS_CACHES:
+        torch.set_autocast_cache_enabled(not enabled)
+    torch.clear_autocast_cache()
+
+
+# Earlier, torch.nn.SyncBatchNorm runs only inside torch's DistributedDataParallel.
+SYNC_BATCH_NORM_STANDS_ALONE = TORCH_VERSION >= (1, 9)
+
+
+def after_accumulating(parameter: torch.Tensor, hook: Callable[..., None]) -> object:
+    """Call `hook` whenever a backward pass has added to `parameter.grad`, for as long as the result is kept."""
+    if TORCH_VERSION >= (2, 1):
+        return parameter.register_post_accumulate_grad_hook(hook)
+    with torch.enable_grad():
+        view: Any = parameter.view_as(parameter)
+    accumulator = view.grad_fn.next_functions[0][0]
+    accumulator.register_hook(hook)
+    return accumulator
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass: call back when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

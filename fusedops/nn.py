@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import torch
 
@@ -39,9 +39,10 @@ class FusedLeakyReLU(torch.nn.Module):
 
 
 class _Norm(torch.nn.Module):
-    weight: torch.nn.Parameter | None
-    bias: torch.nn.Parameter | None
-    _PARAMETERS: tuple[str, ...]
+    if TYPE_CHECKING:  # TorchScript, which apex's subclasses support, cannot read these annotations.
+        weight: torch.nn.Parameter | None
+        bias: torch.nn.Parameter | None
+        _PARAMETERS: tuple[str, ...]
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
-from fusedops.dropin import APEX_MODULES, PREBUILT_NAMES
+from fusedops.dropin import APEX_MODULES, PREBUILT_NAMES, apex_finder
 
 # Where pip's name is not the module's. None is for a project that pip does not have under its own name.
 _PIP_NAMES: dict[str, str | None] = {
@@ -77,7 +77,7 @@ def is_local(name: str, file: Path, root: Path) -> bool:
 
 
 def is_available(name: str) -> bool:
-    served = (*APEX_MODULES, *PREBUILT_NAMES, *_OTHER_PLATFORMS)
+    served = (*APEX_MODULES, *PREBUILT_NAMES, *_OTHER_PLATFORMS, *["apex"] * apex_finder.is_on())
     return name in served or name in sys.modules or importlib.util.find_spec(name) is not None
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from fusedops.dropin import imports
+from fusedops.dropin import apex_finder, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,10 +38,12 @@ _notice_checkpoints = _Deferred("recognition", "notice_checkpoints")
 _fill_apex_module = _Deferred("apex_modules", "fill_module")
 _notice_apex = _Deferred("apex_modules", "notice")
 _answer_deepspeed = _Deferred("apex_modules", "answer_deepspeed")
+_mend_apex_norms = _Deferred("apex_modules", "mend_norms")
+_keep_fairseq_adam = _Deferred("apex_package", "keep_fairseq_adam")
 _watch_classes = _Deferred("acceleration", "watch_classes")
 _start_repairs = _Deferred("repairs", "start")
 
-APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda")
+APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda")
 # The extensions of sources.py that are imported and not loaded, each with the package that has its sources.
 PREBUILT_NAMES = {
     "bias_act_cuda": "third_party.bias_act",
@@ -72,15 +74,28 @@ def _find_apex_module(name: str) -> ModuleSpec | None:
     return None if "." in name else imports.stand_in(name, _fill_apex_module)
 
 
+def _rescue_prebuilt(spec: ModuleSpec) -> ModuleSpec:
+    return imports.rescued(spec, _fill_prebuilt)
+
+
+def _rescue_apex_module(spec: ModuleSpec) -> ModuleSpec:
+    return spec if "." in spec.name else imports.rescued(spec, _fill_apex_module)
+
+
 def install_hooks() -> None:
     """Activate this process only. Repairs wait until it shows known content. Safe to repeat."""
     imports.after("torch.utils.cpp_extension", _patch_torch_loader)
     imports.after("custom_ops", _patch_nvidia_loader)
     for name in PREBUILT_NAMES:
         imports.supply(name, _find_prebuilt)
+        imports.review(name, _rescue_prebuilt)
     for name in APEX_MODULES:
         imports.supply(name, _find_apex_module)
+        imports.review(name, _rescue_apex_module)
+    apex_finder.install()
     imports.before("apex", _notice_apex)
+    imports.after("apex.normalization.fused_layer_norm", _mend_apex_norms)
+    imports.after("fairseq.optim.fused_adam", _keep_fairseq_adam)
     imports.after("deepspeed.ops.adam.fused_adam", _answer_deepspeed)
     for name in _TELLING_NAMES:
         imports.before(name, _notice_module)

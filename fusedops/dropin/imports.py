@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     Function = TypeVar("Function", bound=Callable[..., Any])
     Callback = Callable[[ModuleType], object]
+    Reviewer = Callable[[ModuleSpec], ModuleSpec]
     Supplier = Callable[[str], "ModuleSpec | None"]
 else:
     ModuleSpec = type(sys.__spec__)  # Importing importlib would slow the start of every process.
@@ -24,6 +25,7 @@ else:
 _before: dict[str, list[Callback]] = {}
 _after: dict[str, list[Callback]] = {}
 _suppliers: dict[str, list[Supplier]] = {}
+_reviewers: dict[str, list[Reviewer]] = {}
 _last_parts: set[str] = set()  # Turns nearly every import away with one look-up.
 _failed: set[str] = set()
 
@@ -35,11 +37,11 @@ def attempt(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
     except Exception as error:
         if what not in _failed:
             _failed.add(what)
-            _warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).")
+            warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).")
         return None
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     import warnings
 
     try:
@@ -101,6 +103,46 @@ def stand_in(name: str, fill: Callback) -> ModuleSpec:
     return ModuleSpec(name, _FillingLoader(fill))  # type: ignore[arg-type]
 
 
+class _RescuingLoader:
+    """Fills the module with a stand-in if its own loader raises ImportError, as one built for another torch does."""
+
+    def __init__(self, spec: ModuleSpec, fill: Callback) -> None:
+        self._spec, self._fill = spec, fill
+        self._loader: Any = spec.loader
+        self._error: ImportError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        try:
+            return self._loader.create_module(spec)
+        except ImportError as error:
+            self._error = error
+            return None
+
+    @transparent
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        try:
+            if self._error:
+                raise self._error
+            self._loader.exec_module(module)
+        except ImportError as error:
+            try:
+                self._fill(module)
+            except ImportError:
+                raise error from None
+            warn(f"{self._spec.origin} does not import ({error}). fusedops stands in for it. Uninstall or rebuild it.")
+
+
+def rescued(spec: ModuleSpec, fill: Callback) -> ModuleSpec:
+    """What a reviewer returns for a real module that gives way to `fill` if it fails to import."""
+    if hasattr(spec.loader, "exec_module"):
+        spec.loader = _RescuingLoader(spec, fill)  # type: ignore[assignment]
+    return spec
+
+
 def not_found(name: str) -> ModuleNotFoundError:
     return ModuleNotFoundError(f"No module named {name!r}", name=name)
 
@@ -112,6 +154,8 @@ class _Watcher:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
+                for reviewer in _matching(_reviewers, name):
+                    spec = attempt(f"its look at {name}", reviewer, spec) or spec
                 if hasattr(spec.loader, "exec_module") and (_matching(_before, name) or _matching(_after, name)):
                     spec.loader = _NotifyingLoader(spec)  # type: ignore[assignment]
                 return spec
@@ -166,3 +210,8 @@ def after(ending: str, callback: Callback) -> None:
 def supply(ending: str, supplier: Supplier) -> None:
     """Ask `supplier` for a module that nothing else can find, so that a real one always wins."""
     _register(_suppliers, ending, supplier)
+
+
+def review(ending: str, reviewer: Reviewer) -> None:
+    """Show `reviewer` the spec that another finder has found. It returns the spec to use."""
+    _register(_reviewers, ending, reviewer)

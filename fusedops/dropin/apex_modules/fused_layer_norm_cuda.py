@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
 from fusedops.ops import layer_norm as op
@@ -47,8 +48,14 @@ def _backward(
         if found != wanted or op.statistics_dtype(invvar) is not invvar.dtype:
             raise ArgumentError(f"mean and invvar must be those that the forward call returned, got {found}.")
         check_input(statistic, "mean and invvar")
+    backward = op.backward
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (dy, z, w, b)):
+        # The caller wants a second derivative, in which the statistics depend on the input too.
+        if from_output:
+            raise RuntimeError("A norm has no second derivative here with memory_efficient=True. Set it to False.")
+        backward, (_, mean, invvar) = op.backward_reference, op.reference(z, None, None, z.dtype, settings)
     mean = None if rms or from_output else mean
-    return [result for result in op.backward(dy, z, mean, invvar, w, b, settings) if result is not None]
+    return [result for result in backward(dy, z, mean, invvar, w, b, settings) if result is not None]
 
 
 def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:

@@ -7,16 +7,13 @@ content. Each repair is handed a module that has been imported in full, and impo
 from __future__ import annotations
 
 import functools
-import os
-import re
 import warnings
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
 from fusedops.dropin import imports
+from fusedops.dropin.apex_finder import SWITCH, switched_off
 from fusedops.dropin.repairs import behaviour, checkout, checkpoints, removed, restoring
-
-SWITCH = "FUSEDOPS_NO_REPAIRS"
 
 
 class Repair(NamedTuple):
@@ -58,8 +55,8 @@ _started: set[bool] = set()  # The values of `known` that `start` has had.
 
 
 def enabled() -> list[Repair]:
-    off = re.findall(r"[^\s,;]+", os.environ.get(SWITCH, "").lower())
-    names = [repair.name for repair in REPAIRS]
+    off = switched_off()
+    names = [*(repair.name for repair in REPAIRS), "apex"]
     for word in off:
         if word not in (*names, "all", "1", "0"):
             warnings.warn(f"{SWITCH} has {word!r}. Use all, or any of: {', '.join(names)}.", stacklevel=2)

@@ -107,14 +107,14 @@ def _wrap(
 def patch_torch_loader(module: ModuleType) -> None:
     """For torch.utils.cpp_extension."""
 
-    def answer(loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def answer(loader: Callable[..., Any], second: str, *args: Any, **kwargs: Any) -> Any:
         # Someone else's wrapper may hide the signature. Wrong arguments are left for the loader to report.
         later = list(inspect.signature(loader).parameters)[2:]
-        given = {**dict(zip(["name", "sources", *later], args)), **kwargs}
+        given = {**dict(zip(["name", second, *later], args)), **kwargs}
         return _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
 
-    for name in {"load", "load_inline"} & vars(module).keys():
-        _wrap(module, name, functools.partial(answer, getattr(module, name)), _after_failed_build)
+    for name, second in (("load", "sources"), ("load_inline", "cpp_sources")):
+        _wrap(module, name, functools.partial(answer, vars(module).get(name), second), _after_failed_build)
     if vars(module).get("CUDA_HOME", "") is None:
         vars(module)["CUDA_HOME"] = installed.stand_in_toolkit()
 

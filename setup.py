@@ -8,11 +8,13 @@ from typing import Any
 from setuptools import find_packages, setup
 
 import buildsys
+from buildsys import found_torch
 from fusedops.toolchain import conda, toolkit
 
 
 def cuda_options() -> dict[str, Any]:
     found = toolkit.find_working()  # Before torch is imported, so that a bad toolkit is reported at once.
+    found_torch.make_importable()
 
     from torch.utils.cpp_extension import CUDAExtension
 

@@ -1,7 +1,7 @@
 """setuptools' build backend, with two changes.
 
-The sdist is always called `fusedops` and needs no toolkit. A CUDA wheel asks for torch only after the toolkit has
-proved to work, so a machine that cannot build finds out before it downloads gigabytes.
+The sdist is always called `fusedops` and needs no toolkit. A CUDA wheel asks for torch only if none is installed,
+and only after the toolkit has proved to work, so a machine that cannot build finds out before it downloads gigabytes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from setuptools.build_meta import build_wheel as build_wheel
 from setuptools.build_meta import prepare_metadata_for_build_editable as prepare_metadata_for_build_editable
 from setuptools.build_meta import prepare_metadata_for_build_wheel as prepare_metadata_for_build_wheel
 
-from buildsys import PURE_SWITCH, is_pure
+from buildsys import PURE_SWITCH, found_torch, is_pure
 from fusedops.toolchain import toolkit
 
 
@@ -33,7 +33,7 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     if is_pure():
         return []
     toolkit.find_working()
-    return ["torch>=2.4", "ninja"]
+    return [*found_torch.requirements(), "ninja"]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -7,8 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +20,21 @@ from fusedops.toolchain.toolkit import Toolkit
 _ROOT_MARK = "@ROOT@"
 
 
-def repair_ninja_file(text: str, root: str, relative_root: str, windows: bool) -> str:
-    """Make torch's ninja file safe for any folder name, and undo the C++20 that it forces on nvcc under Windows.
+def repair_ninja_file(text: str, root: str, relative_root: str) -> str:
+    """Make torch's ninja file safe for any folder name.
 
     torch leaves `$` unescaped, and nvcc passes its arguments through a shell once more. So nvcc is given no path but
     those within the project, relative to the build folder.
     """
-    written_root = (root.replace(":", "$:") if windows else root).replace(" ", "$ ")
+    written_root = root.replace(" ", "$ ")
     lines = []
     for line in text.split("\n"):
         if line.startswith("build "):
             lines.append(line.replace(written_root, relative_root))
-        elif line.startswith("cuda_cflags = ") and not windows:  # Only Python's include folders and macros.
+        elif line.startswith("cuda_cflags = "):  # Only Python's include folders and macros.
             lines.append("cuda_cflags =")
         elif re.match(r"(cxx|nvcc|\w*flags) = ", line):
-            lines.append(line.replace("$", "$$").replace(" -std=c++20", "").replace(_ROOT_MARK, relative_root))
+            lines.append(line.replace("$", "$$").replace(_ROOT_MARK, relative_root))
         else:
             lines.append(line)
     return "\n".join(lines)
@@ -44,14 +42,13 @@ def repair_ninja_file(text: str, root: str, relative_root: str, windows: bool) -
 
 def _write_ninja_file(path: str, text: str) -> None:
     relative_root = os.path.relpath(ROOT, os.path.realpath(os.path.dirname(path)))
-    repaired = repair_ninja_file(text, str(ROOT), relative_root, sys.platform == "win32")
+    repaired = repair_ninja_file(text, str(ROOT), relative_root)
     Path(path).write_text(repaired, encoding="utf-8")  # ninja reads UTF-8 whatever the locale.
 
 
 def detach_from_torch(toolkit: Toolkit) -> None:
     """Stop the build's torch from having an opinion: it may be a CPU, a ROCm or any CUDA build."""
-    quote = subprocess.list2cmdline if sys.platform == "win32" else lambda words: shlex.quote(words[0])
-    os.environ.setdefault("PYTORCH_NVCC", quote([str(toolkit.nvcc)]))
+    os.environ.setdefault("PYTORCH_NVCC", shlex.quote(str(toolkit.nvcc)))
     vars(cpp_extension).update(
         CUDA_HOME=str(toolkit.nvcc.parents[1]),
         IS_HIP_EXTENSION=False,
@@ -63,17 +60,13 @@ def detach_from_torch(toolkit: Toolkit) -> None:
 def configure(extension: Extension, toolkit: Toolkit) -> Extension:
     """Replace every torch header and library that CUDAExtension added."""
     nvcc = ["-std=c++17", "-O3", "-Xfatbin=-compress-all", *toolkit.host_flags, *toolkit.targets.flags()]
-    libraries: list[str]
-    if sys.platform == "win32":
-        cxx, libraries, link = ["/std:c++17", "/O2", "/utf-8"], [], ["/Brepro"]
-    else:
-        cxx, libraries = ["-std=c++17", "-O2", "-g0"], ["rt", "dl", "pthread"]
-        # The static runtime stays hidden, or it would clash with the one that torch has loaded.
-        link = ["-Wl,--version-script=csrc/exports.map", "-Wl,--as-needed", "-s"]
+    cxx = ["-std=c++17", "-O2", "-g0"]
+    # The static runtime stays hidden, or it would clash with the one that torch has loaded.
+    link = ["-Wl,--version-script=csrc/exports.map", "-Wl,--as-needed", "-s"]
     vars(extension).update(
         include_dirs=[],
         library_dirs=[str(toolkit.library_dir)],
-        libraries=["cudart_static", *libraries],
+        libraries=["cudart_static", "rt", "dl", "pthread"],
         # Set here and not through py_limited_api, which torch takes to mean Python 3.10.
         define_macros=[("Py_LIMITED_API", "0x03070000")],
         extra_compile_args={"cxx": [*cxx, f"-I{_ROOT_MARK}/csrc"], "nvcc": [*nvcc, f"-I{_ROOT_MARK}/csrc"]},
@@ -85,7 +78,7 @@ def configure(extension: Extension, toolkit: Toolkit) -> Extension:
 def command_for(toolkit: Toolkit) -> type:
     class BuildWithoutTorch(cpp_extension.BuildExtension):
         def get_ext_filename(self, ext_name: str) -> str:
-            return os.path.join(*ext_name.split(".")) + (".pyd" if sys.platform == "win32" else ".abi3.so")
+            return os.path.join(*ext_name.split(".")) + ".abi3.so"
 
         def build_extension(self, extension: Extension) -> None:
             settings = toolkit.version, extension.extra_compile_args, extension.define_macros

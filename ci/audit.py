@@ -20,7 +20,8 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from buildsys import version
-from ci import binary, matrix
+from ci import binary, device_code, matrix
+from ci.windows.convert import RUNTIME, RUNTIME_LICENSE
 from fusedops.toolchain import architectures, compilers
 from fusedops.toolchain.lines import LINES
 from fusedops.toolchain.targets import PURE, Target
@@ -28,7 +29,7 @@ from fusedops.toolchain.targets import PURE, Target
 # What every machine has. The driver is opened at run time, so it is not among them.
 _SYSTEM_LIBRARY = re.compile(
     r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so\.\d+|ld-linux-[\w-]+\.so\.\d"
-    r"|(python3|kernel32|advapi32|user32|vcruntime140(_1)?|api-ms-win-[\w-]+)\.dll"
+    r"|(python3|kernel32|api-ms-win-crt-[\w-]+)\.dll"
 )
 # The newer tags have older aliases that pip before 20.3 needs.
 _ALIASES = {"manylinux_2_17": "manylinux2014"}
@@ -79,6 +80,8 @@ def check_tags(wheel: Wheel) -> Problems:
 
 def check_contents(wheel: Wheel) -> Problems:
     native = {f"fusedops/{wheel.module.name}", "fusedops/_build.json"} if wheel.target else set()
+    if wheel.target and not wheel.target.is_linux:
+        native |= {f"fusedops/{RUNTIME}", f"fusedops/{RUNTIME_LICENSE}"}
     launchers = [f"dropin/startup/bin/{name}" for name in ("python", "python3", "torchrun")]
     data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", "networks/known.txt", *launchers)}
     for name in sorted(native - set(wheel.files)):
@@ -115,7 +118,11 @@ def check_architectures(wheel: Wheel, target: Target) -> Problems:
         ("machine code", "-lelf", expected.machine_code),
         ("PTX", "-lptx", expected.ptx),
     ):
-        listing = _tool(compilers.cuobjdump(target), option, wheel.module)[1]
+        listing = ""
+        for code in device_code.fat_binaries(wheel.module.read_bytes()):  # cuobjdump cannot open a Windows module.
+            with tempfile.NamedTemporaryFile(suffix=".fatbin") as file:
+                Path(file.name).write_bytes(code)
+                listing += _tool(compilers.cuobjdump(target.line), option, file.name)[1]
         found = Counter(re.findall(r"sm_(\d+[af]?)\.(?:cubin|ptx)", listing))
         # Each source file brings one image per architecture, so unequal counts mean that one was built differently.
         if set(found) != set(map(architectures.number, capabilities)) or len(set(found.values())) > 1:
@@ -127,7 +134,7 @@ def check_linkage(wheel: Wheel, target: Target) -> Problems:
     if module.processor != target.processor:
         yield f"it is built for {module.processor}, not {target.processor}"
     for library in module.libraries:
-        if not _SYSTEM_LIBRARY.fullmatch(library):
+        if not _SYSTEM_LIBRARY.fullmatch(library) and library != RUNTIME:
             yield f"it links {library}"
     for path in module.search_paths:
         yield f"it has the RPATH {path}"

@@ -46,4 +46,4 @@ def _read_pe(path: Path) -> Binary:
 
 
 def read(path: Path) -> Binary:
-    return _read_pe(path) if path.suffix == ".pyd" else _read_elf(path)
+    return _read_pe(path) if path.suffix in (".pyd", ".dll") else _read_elf(path)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 
 import entry
@@ -23,12 +24,18 @@ def main() -> None:
         "--arch", metavar="LIST", help="a development build for these GPUs only, such as 9.0, in build/development/"
     )
     parser.add_argument("--install", action="store_true", help="then install it for the Python that was started")
+    parser.add_argument("--platform", type=str.lower, help=f"{targets.WINDOWS}, to build its wheel on Linux")
     options = parser.parse_args()
 
     if options.arch is not None and (
         options.container or options.line == targets.PURE or not architectures.parse(options.arch).machine_code
     ):
         parser.error("--arch needs a CUDA line and a list such as 9.0, and does not go with --container.")
+    native, for_windows = targets.native_platform(options.container), options.platform == targets.WINDOWS
+    if options.platform not in (None, native, targets.WINDOWS) or (for_windows and native == "linux-aarch64"):
+        parser.error(f"this machine is {native}. The only cross build is for {targets.WINDOWS}, from linux-x86_64.")
+    if for_windows and (options.install or options.line == targets.PURE):
+        parser.error(f"--platform {targets.WINDOWS} needs a CUDA line, and does not go with --install.")
 
     target, engine = None, None
     if options.line != targets.PURE:
@@ -39,12 +46,15 @@ def main() -> None:
             compilers.prepare(target)
     elif options.container:
         parser.error("the pure-Python wheel needs no container. Leave --container out.")
-    if target and options.arch:
-        wheel = wheels.build_for_development(
-            target, options.arch, (options.output or wheels.DEVELOPMENT_FOLDER).absolute()
-        )
-    else:
-        wheel = wheels.build(target, (options.output or wheels.WHEELHOUSE).absolute(), engine)
+    output = (options.output or (wheels.DEVELOPMENT_FOLDER if options.arch else wheels.WHEELHOUSE)).absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if for_windows else output
+        if target and options.arch:
+            wheel = wheels.build_for_development(target, options.arch, folder)
+        else:
+            wheel = wheels.build(target, folder, engine)
+        if target and for_windows:
+            wheel = wheels.convert_for_windows(wheel, target.line, output, audit=not options.arch)
     print(f"{wheel} ({wheel.stat().st_size / 1e6:.1f} MB)")
     if options.install:
         pip = [entry.USERS_PYTHON, "-m", "pip"]

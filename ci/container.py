@@ -38,7 +38,7 @@ def is_native() -> bool:
 
 
 def arguments(target: Target) -> list[str]:
-    return ["--only", f"{_PYTHON}-manylinux_{target.processor}" if target.is_linux else f"{_PYTHON}-win_amd64"]
+    return ["--only", f"{_PYTHON}-manylinux_{target.processor}"]
 
 
 def variables(target: Target, engine: str) -> dict[str, str]:

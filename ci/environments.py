@@ -73,7 +73,7 @@ def _requirements(path: Path) -> list[str]:
 
 def tools() -> Path:
     requirements = _requirements(ROOT / "ci" / "requirements.txt")
-    return _venv("tools", interpreter("current"), requirements, [torch_environment("current")])
+    return _venv("tools", interpreter("current"), requirements)
 
 
 def test_tools(name: str) -> Path:

@@ -14,7 +14,7 @@ def main() -> None:
     tools = environments.scripts(environments.tools())
     checkers = conda.prefix_with("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
     folders, suffixes = (
-        (ROOT / "csrc", ROOT / "tests" / "host", ROOT / "fusedops" / "builder"),
+        (ROOT / "csrc", ROOT / "ci", ROOT / "tests", ROOT / "fusedops" / "builder"),
         (".cpp", ".cu", ".cuh", ".h"),
     )
     native = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
@@ -29,9 +29,11 @@ def main() -> None:
         [tools / "zizmor", "--offline", "--quiet", *workflows],
         [checkers / "shellcheck", ".ci/run", *sorted((ROOT / "fusedops/dropin/startup/bin").iterdir())],
     ]
+    torch = environments.site_packages(environments.torch_environment("current"))  # For mypy.
+    variables = {"PATH": environments.path_with(checkers), "PYTHONPATH": str(torch)}
     for program, *arguments in checks:
         with step(Path(program).name):
-            run(program, *arguments, cwd=ROOT, env={"PATH": environments.path_with(checkers)})
+            run(program, *arguments, cwd=ROOT, env=variables)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def _is_overlaid(path: Path) -> bool:
     )
 
 
-def _current_wheel(architectures: str | None) -> Path:
+def current_wheel(architectures: str | None) -> Path:
     """Build a wheel, unless the last one differs from these sources only in files that `_overlay` copies."""
     folders = [ROOT / name for name in ("buildsys", "ci", "csrc", "fusedops")]
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
@@ -87,13 +87,7 @@ def main() -> None:
     source.add_argument("--arch", metavar="LIST", help="test a development build for these GPUs only, such as 9.0")
     parser.add_argument("--on", nargs="+", choices=matrix.DATA["environments"], default=["newest", "current", "oldest"])
     options, pytest_arguments = parser.parse_known_args()
-    if options.wheel is None:
-        wheel = _current_wheel(options.arch)
-    else:
-        found = sorted(options.wheel.glob("*.whl")) if options.wheel.is_dir() else [options.wheel]
-        if len(found) != 1 or not found[0].is_file():
-            parser.error(f"{options.wheel} must be a wheel, or a folder with exactly one.")
-        wheel = found[0].absolute()
+    wheel = wheels.named(options.wheel) if options.wheel else current_wheel(options.arch)
     for name in options.on:
         _test(wheel, name, _with_absolute_paths(pytest_arguments), is_current=options.wheel is None)
 

@@ -16,7 +16,9 @@ from ci import container, environments
 from ci.environments import python_of
 from fusedops.toolchain import cache, compilers
 from fusedops.toolchain.commands import run, step
-from fusedops.toolchain.targets import PURE, Target
+from fusedops.toolchain.errors import BuildError
+from fusedops.toolchain.lines import Line
+from fusedops.toolchain.targets import PURE, WINDOWS, Target
 
 WHEELHOUSE = ROOT / "wheelhouse"
 DEVELOPMENT_FOLDER = ROOT / "build" / "development"
@@ -43,6 +45,8 @@ def _build_sdist(scratch: Path) -> Path:
 
 def _build_here(sdist: Path, target: Target | None, scratch: Path, development: bool = False) -> Path:
     variables = compilers.prepare(target) if target else {PURE_SWITCH: "1"}
+    if target:
+        variables["VIRTUAL_ENV"] = str(environments.torch_environment("current"))  # The build finds torch there.
     variables[objects.VARIABLE] = os.environ.get(objects.VARIABLE, str(cache.cache_root() / "objects"))
     variables[DEVELOPMENT_SWITCH] = target.line.architectures if target and development else ""
     with tarfile.open(sdist) as archive:
@@ -53,7 +57,7 @@ def _build_here(sdist: Path, target: Target | None, scratch: Path, development: 
         arguments = ["--wheel", "--no-isolation", "--outdir", str(scratch / "raw")]
         _run_tool("build", *arguments, source, env={**variables, "PYTHONUNBUFFERED": "1"}, show="[")
     wheel = next((scratch / "raw").glob("*.whl"))
-    if target is None or not target.is_linux or development:
+    if target is None or development:
         return wheel
     with step("Tagging with auditwheel"):
         options = ["--plat", target.platform_tag, "--only-plat", "--wheel-dir", str(scratch / "repaired")]
@@ -91,11 +95,26 @@ def build(target: Target | None, folder: Path = WHEELHOUSE, engine: str | None =
                 _run_tool("twine", "check", "--strict", sdist)
         # With Docker on a Mac or on Windows, the wheel is for another system than this one.
         if not engine or container.is_native():
-            with step("Smoke-testing in a clean environment"), installed(wheel, "current") as clean:
+            # A container has had its own torch. The oldest one spares this machine gigabytes of CUDA libraries.
+            name = "oldest" if engine else "current"
+            with step("Smoke-testing in a clean environment"), installed(wheel, name) as clean:
                 run(python_of(clean), "-I", ROOT / "ci" / "smoke_test.py", env={"PATH": "", "FUSEDOPS_STRICT": "1"})
         folder.mkdir(parents=True, exist_ok=True)
         if target is None:
             shutil.copy(sdist, folder)
+        return Path(shutil.copy(wheel, folder))
+
+
+def convert_for_windows(linux_wheel: Path, line: Line, folder: Path, audit: bool = True) -> Path:
+    """ci/run_windows_tests.py tests the result, since that needs Wine."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with step("Compiling the host side for Windows"):
+            _run_tool("ci.windows.convert", linux_wheel, line.name, scratch)
+        wheel = next(Path(scratch).glob("*.whl"))
+        if audit:
+            with step("Auditing"):
+                _run_tool("ci.audit", wheel, line.name, WINDOWS)
+        folder.mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, folder))
 
 
@@ -106,3 +125,10 @@ def build_for_development(target: Target, architectures: str, folder: Path = DEV
         wheel = _build_here(_build_sdist(Path(temporary)), narrowed, Path(temporary), development=True)
         folder.mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, folder))
+
+
+def named(path: Path) -> Path:
+    found = sorted(path.glob("*.whl")) if path.is_dir() else [path]
+    if len(found) != 1 or not found[0].is_file():
+        raise BuildError(f"{path} is not one wheel.", "give --wheel a wheel, or a folder with exactly one.")
+    return found[0].absolute()

@@ -23,6 +23,7 @@ jobs:
       builds: ${{ steps.plan.outputs.builds }}
       tests: ${{ steps.plan.outputs.tests }}
       gpu_lines: ${{ steps.plan.outputs.gpu_lines }}
+      windows_lines: ${{ steps.plan.outputs.windows_lines }}
       projects: ${{ steps.plan.outputs.projects }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -45,6 +46,7 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.builds) }}
     env:
       LINE: ${{ matrix.line }}
+      PLATFORM: ${{ matrix.platform }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -52,23 +54,10 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.11"
-      - if: startsWith(matrix.platform, 'linux')
-        run: python ci/build_wheel.py "$LINE" --container
+      - if: matrix.platform != 'any'
+        run: python ci/build_wheel.py "$LINE" --platform "$PLATFORM" --container
       - if: matrix.platform == 'any'
         run: python ci/build_wheel.py "$LINE"
-      - if: runner.os == 'Windows'
-        uses: ilammy/msvc-dev-cmd@0b201ec74fa43914dc39ae48a89fd1d8cb592756 # v1.13.0
-      - if: runner.os == 'Windows'
-        uses: Jimver/cuda-toolkit@3d45d157f327c09c04b50ee6ccdea2d9d017ec76 # v0.2.35
-        with:
-          cuda: ${{ matrix.toolkit }}
-          method: network
-          sub-packages: ${{ matrix.packages }}
-          use-github-cache: false
-          use-local-cache: false
-      - if: runner.os == 'Windows'
-        shell: pwsh # Under Git Bash, the Unix link hides MSVC's.
-        run: python ci/build_wheel.py $env:LINE
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: built-${{ matrix.line }}-${{ matrix.platform }}
@@ -78,6 +67,8 @@ jobs:
   test:
     name: Test ${{ matrix.line }} for ${{ matrix.platform }} on the ${{ matrix.environment }} Python and torch
     needs: [plan, build]
+    # One failed build must not skip the tests of the others. `collect` decides what a release may lack.
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     strategy:
@@ -97,11 +88,47 @@ jobs:
           path: wheelhouse
       - env:
           ENVIRONMENT: ${{ matrix.environment }}
-        run: python ci/run_tests.py --wheel wheelhouse --on "$ENVIRONMENT"
+        run: |
+          python ci/run_tests.py --wheel wheelhouse --on "$ENVIRONMENT"
+          python ci/release.py passed wheelhouse "$ENVIRONMENT" marks
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: passed-${{ matrix.line }}-${{ matrix.platform }}-${{ matrix.environment }}
+          path: marks/
+
+  wine:
+    name: Test ${{ matrix.line }} under Wine
+    needs: [plan, build]
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        line: ${{ fromJSON(needs.plan.outputs.windows_lines) }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: built-${{ matrix.line }}-windows-x64
+          path: wheelhouse
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends wine wine64
+      - run: python ci/run_windows_tests.py --wheel wheelhouse
+      - run: python ci/release.py passed wheelhouse wine marks
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: passed-${{ matrix.line }}-wine
+          path: marks/
 
   gpu:
     name: Test ${{ matrix.line }} on a GPU
-    if: vars.GPU_RUNNER != '' # The label of a self-hosted Linux runner.
+    # GPU_RUNNER is the label of a self-hosted Linux runner.
+    if: ${{ !cancelled() && needs.plan.result == 'success' && vars.GPU_RUNNER != '' }}
     needs: [plan, build]
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 60
@@ -123,8 +150,8 @@ jobs:
       - run: python ci/run_tests.py --wheel wheelhouse --on current --require-gpu -m gpu
 
   collect:
-    needs: [test, gpu]
-    if: ${{ !cancelled() && needs.test.result == 'success' && contains(fromJSON('["success", "skipped"]'), needs.gpu.result) }}
+    needs: [plan, test, wine, gpu]
+    if: ${{ !cancelled() && needs.plan.result == 'success' && contains(fromJSON('["success", "skipped"]'), needs.gpu.result) }}
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -137,7 +164,11 @@ jobs:
         with:
           pattern: built-*
           path: built
-      - run: python ci/release.py collect built release
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          pattern: passed-*
+          path: marks
+      - run: python ci/release.py collect built release --marks marks
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: release
@@ -173,6 +204,12 @@ jobs:
     permissions:
       contents: write # Creates the release.
     steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: release
@@ -180,4 +217,4 @@ jobs:
       - env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
-        run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes release/*/* release/SHA256SUMS
+        run: python ci/release.py announce release

@@ -12,8 +12,9 @@ import shutil
 import sys
 from typing import Any, NamedTuple, Sequence
 
+from fusedops import __version__
 from fusedops._versions import parse_version
-from fusedops.toolchain import architectures
+from fusedops.toolchain import architectures, debian
 from fusedops.toolchain.lines import LINES, Line
 
 _PURE = "pure"
@@ -75,9 +76,20 @@ def _own_python(facts: dict[str, Any]) -> str:
     return _python(facts["python"]["executable"], _is_windows(facts))
 
 
+def _build_for_windows(python: str, line: str, installed: Sequence[str]) -> str:
+    return (
+        "# Windows wheels are built on Linux. This command uses WSL; any other Linux machine will do too.\n"
+        f"wsl.exe python3 ci/build_wheel.py {line} --platform windows-x64\n"
+        f"{python} -m pip uninstall -y {' '.join(installed or ['fusedops'])}\n"
+        f"{python} -m pip install --no-deps wheelhouse/fusedops_{line}-{__version__}-cp37-abi3-win_amd64.whl"
+    )
+
+
 def reinstall() -> str:
     """For when the facts could not be gathered."""
-    return f"{_python(sys.executable, sys.platform == 'win32')} ci/build_wheel.py cu121 --install"
+    if sys.platform == "win32":
+        return _build_for_windows(_python(sys.executable, True), "cu121", [f"fusedops-{line}" for line in LINES])
+    return f"{_python(sys.executable, False)} ci/build_wheel.py cu121 --install"
 
 
 def _build(facts: dict[str, Any], *arguments: str) -> str:
@@ -93,32 +105,30 @@ def install_pure_wheel(facts: dict[str, Any]) -> str:
     return _build(facts, _PURE)
 
 
-def _build_line(facts: dict[str, Any], line: Line) -> str | None:
-    """None if this machine lacks what that line's build needs."""
-    system = facts["system"]
-    has_toolkit = parse_version(system["nvcc"] or "") == line.release
-    if has_toolkit or (line.nvcc_package and not _is_windows(facts)):
-        prompt = "# In the developer prompt of Visual Studio 2022:\n" if _is_windows(facts) else ""
-        return prompt + _build(facts, line.name)
-    if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
-        return _build(facts, line.name, "--container")
-    return None
+def _build_line(facts: dict[str, Any], line: Line) -> str:
+    system, first = facts["system"], ""
+    if not line.nvcc_package and parse_version(system["nvcc"] or "") != line.release:
+        if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
+            return _build(facts, line.name, "--container")
+        first = f"# Its nvcc is Debian's. On another distribution, first set {debian.MIRROR} to a Debian mirror.\n"
+    if _is_windows(facts):
+        return first + _build_for_windows(_own_python(facts), line.name, facts["wheel"]["installed"])
+    return first + _build(facts, line.name)
 
 
 def _build_for_these_gpus(facts: dict[str, Any]) -> str:
+    if _is_windows(facts):
+        return "# No Windows wheel has machine code for this GPU. Run your program in WSL, and ask doctor there."
     python, installed = _own_python(facts), " ".join(facts["wheel"]["installed"] or ["fusedops"])
     has_toolkit = parse_version(facts["system"]["nvcc"] or "") >= (11, 8)
     source = "JetPack 6 or later" if _is_jetson(facts) else "a CUDA toolkit that knows this GPU"
     first = [] if has_toolkit else [f"# Install {source}, for its nvcc, and then:"]
-    if _is_windows(facts):
-        build = f'cmd /c "set TORCH_CUDA_ARCH_LIST=native& {python} -m pip install ."'
-    else:
-        build = f"env TORCH_CUDA_ARCH_LIST=native {python} -m pip install ."
+    build = f"env TORCH_CUDA_ARCH_LIST=native {python} -m pip install ."
     return "\n".join([*first, f"{python} -m pip uninstall -y {installed}", build])
 
 
 def install_best_wheel(facts: dict[str, Any]) -> str:
-    """The newest line that this driver runs, that has machine code for every GPU and that can be built here."""
+    """The newest line that this driver runs and that has machine code for every GPU."""
     gpus, build = _gpus(facts), facts["wheel"]["build"]
     if not gpus and not (build and build["line"] in LINES):
         return install_pure_wheel(facts)
@@ -133,13 +143,7 @@ def install_best_wheel(facts: dict[str, Any]) -> str:
         return _build_for_these_gpus(facts)
     driver = parse_version(facts["driver"]["cuda"])[0] if gpus else 0
     fitting = [line for line in has_code if line.release[0] <= driver] if gpus else [LINES[build["line"]]]
-    command = next(filter(None, (_build_line(facts, line) for line in fitting)), None)
-    if command:
-        return command
-    if not fitting:
-        return install_driver(facts)
-    needs = " and Visual Studio 2022" if _is_windows(facts) else ", and point CUDA_HOME at it"
-    return f"# Install the CUDA toolkit {fitting[0].toolkit}{needs}. Then:\n{_build(facts, fitting[0].name)}"
+    return _build_line(facts, fitting[0]) if fitting else install_driver(facts)
 
 
 def install_driver(facts: dict[str, Any]) -> str:

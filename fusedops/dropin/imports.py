@@ -157,7 +157,7 @@ class _Watcher:
                 for reviewer in _matching(_reviewers, name):
                     spec = attempt(f"its look at {name}", reviewer, spec) or spec
                 if hasattr(spec.loader, "exec_module") and (_matching(_before, name) or _matching(_after, name)):
-                    spec.loader = _NotifyingLoader(spec)  # type: ignore[assignment]
+                    spec.loader = _NotifyingLoader(spec)
                 return spec
         return next(filter(None, (supply(name) for supply in _matching(_suppliers, name))), None)
 

@@ -107,7 +107,7 @@ def _wrap(
 def patch_torch_loader(module: ModuleType) -> None:
     """For torch.utils.cpp_extension."""
 
-    def answer(loader: Callable[..., Any], second: str, *args: Any, **kwargs: Any) -> Any:
+    def answer(loader: Any, second: str, *args: Any, **kwargs: Any) -> Any:
         # Someone else's wrapper may hide the signature. Wrong arguments are left for the loader to report.
         later = list(inspect.signature(loader).parameters)[2:]
         given = {**dict(zip(["name", second, *later], args)), **kwargs}

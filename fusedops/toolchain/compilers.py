@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-import sys
 from pathlib import Path, PurePath
 
-from fusedops.toolchain import cache, conda, toolkit
+from fusedops.toolchain import cache, conda, debian, toolkit
 from fusedops.toolchain.commands import quoted
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import LINES, Line
@@ -46,34 +44,29 @@ def variables(target: Target, prefix: PurePath) -> dict[str, str]:
     }
 
 
-def _require_installed_toolkit(line: Line) -> None:
-    nvcc, version = toolkit.find_nvcc()
-    if not version.startswith("{}.{}.".format(*line.release)):
-        raise BuildError(
-            f"{line.name} is built here with an installed CUDA {line.toolkit}, and {nvcc} is {version}.",
-            "point CUDA_HOME at that toolkit, or on Linux add --container.",
-        )
+def _is_installed(line: Line) -> bool:
+    try:
+        return toolkit.find_nvcc()[1].startswith("{}.{}.".format(*line.release))
+    except BuildError:
+        return False
 
 
 def prepare(target: Target) -> dict[str, str]:
-    """Get the toolchain onto this machine, and return the build's variables."""
-    if not target.is_linux or not target.line.nvcc_package:
-        _require_installed_toolkit(target.line)
-    if not target.is_linux:
-        return {"TORCH_CUDA_ARCH_LIST": target.line.architectures, "FUSEDOPS_PURE": "0", "DISTUTILS_USE_SDK": "1"}
+    """Get the toolchain of a Linux target onto this machine, and return the build's variables."""
     if re.search(r"[^\w@%+=,./-]", str(cache.cache_root())):
         raise BuildError(
             f"the cache is {cache.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
             "set FUSEDOPS_CACHE to a plainer folder.",
         )
+    home = {}
+    if not target.line.nvcc_package and not _is_installed(target.line):
+        home["CUDA_HOME"] = str(cache.cached("cuda-11.8", debian.PACKAGES, debian.install_cuda))
     prefix = cache.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(folder, specs(target)))
-    return variables(target, prefix)
+    return {**variables(target, prefix), **home}
 
 
-def cuobjdump(target: Target) -> Path:
+def cuobjdump(line: Line) -> Path:
     """One that knows the line's architectures: each release forgets old ones, and cannot know later ones."""
-    if sys.platform == "win32":
-        return Path(os.environ["CUDA_PATH"], "bin", "cuobjdump.exe")
-    packaged = (line for line in LINES.values() if line.nvcc_package and line.release >= target.line.release)
-    version = "{}.{}".format(*min(line.release for line in packaged))
+    packaged = (other for other in LINES.values() if other.nvcc_package and other.release >= line.release)
+    version = "{}.{}".format(*min(other.release for other in packaged))
     return conda.prefix_with(f"cuobjdump-{version}", f"cuda-cuobjdump={version}") / "bin" / "cuobjdump"

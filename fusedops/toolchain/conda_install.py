@@ -1,4 +1,4 @@
-"""usage: conda_install.py PREFIX SPEC...
+"""usage: conda_install.py PREFIX [--platform=win-64] SPEC...
 
 conda.py runs this script in a process of its own, which has py-rattler on its path.
 """
@@ -53,9 +53,14 @@ async def install(prefix: str, specs: list[str]) -> None:
     settings = user_settings()
     os.environ.update(network_variables(settings))
     rattler = importlib.import_module("rattler")
-    records = await rattler.solve([channel(settings)], specs, virtual_packages=rattler.VirtualPackage.detect())
+    system, solving, linking = rattler.VirtualPackage.detect(), {}, {}
+    if specs[0] == "--platform=win-64":
+        windows = rattler.PackageName("__win"), rattler.Version("10"), rattler.BuildString("0")
+        specs, system = specs[1:], [rattler.GenericVirtualPackage(*windows)]
+        solving, linking = {"platforms": ["win-64", "noarch"]}, {"platform": rattler.Platform("win-64")}
+    records = await rattler.solve([channel(settings)], specs, virtual_packages=system, **solving)
     print(f"    {len(records)} packages, {sum(record.size or 0 for record in records) / 1e6:.0f} MB", flush=True)
-    await rattler.install(records, target_prefix=prefix, show_progress=sys.stdout.isatty())
+    await rattler.install(records, target_prefix=prefix, show_progress=sys.stdout.isatty(), **linking)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 class Line(NamedTuple):
     name: str
-    toolkit: str  # The CUDA release. Windows runners install exactly this one.
+    toolkit: str  # The CUDA release.
     architectures: str  # As TORCH_CUDA_ARCH_LIST spells them.
     driver: int  # The oldest NVIDIA driver branch that runs the machine code.
     platforms: list[str]
     glibc: dict[str, str]  # By processor: the oldest glibc that the wheel installs on. The audit checks the binary.
-    nvcc_package: str = ""  # That release's nvcc on conda-forge. Without it, the toolkit in CUDA_HOME is used.
+    nvcc_package: str = ""  # That release's nvcc on conda-forge. Without it, see debian.py.
     image: str = ""  # A container image that has the toolkit, in place of the platform's stock image.
-    gcc: str = "11.4"  # The host compiler on Linux. Windows uses Visual Studio 2022.
+    gcc: str = "11.4"  # The host compiler on Linux.
 
     @property
     def release(self) -> tuple[int, int]:

@@ -6,10 +6,12 @@ import platform
 import sys
 from typing import NamedTuple
 
+from fusedops.toolchain import toolkit
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import LINES, Line
 
 PURE = "pure"
+WINDOWS = "windows-x64"  # Its wheels are made from those of linux-x86_64.
 
 
 class Target(NamedTuple):
@@ -44,6 +46,8 @@ def native_platform(in_container: bool = False) -> str:
 
 def native_target(line: Line, in_container: bool = False) -> Target:
     name = native_platform(in_container)
+    if name == WINDOWS:
+        raise BuildError("the kernels are not compiled on Windows.", toolkit.FOR_WINDOWS)
     if name not in line.platforms:
         raise BuildError(
             f"{line.name} is built on {', '.join(line.platforms)}, and this machine is {name}.",

@@ -18,6 +18,7 @@ from fusedops.toolchain.errors import BuildError
 PURE_SWITCH = "FUSEDOPS_PURE"
 DEFAULT_HOME = Path("/usr/local/cuda")
 _MANAGED = "run `python ci/build_wheel.py LINE`, which brings its own toolchain"
+FOR_WINDOWS = "on Linux or in WSL, run `python3 ci/build_wheel.py LINE --platform windows-x64`, and install that wheel."
 
 
 class Toolkit(NamedTuple):
@@ -61,11 +62,7 @@ def _host_compiler() -> str | None:
     return next(filter(None, map(os.environ.get, ("CUDAHOSTCXX", "NVCC_CCBIN", "CXX", "CC"))), None)
 
 
-def _host_flags(release: tuple[int, int]) -> list[str]:
-    if sys.platform == "win32":
-        # These toolkits predate the current Visual Studio 2022, and work with it once both sides stop checking.
-        lenient = ["-allow-unsupported-compiler", "-D_ALLOW_COMPILER_AND_STL_VERSION_MISMATCH"]
-        return lenient if release < (12, 4) else []
+def _host_flags() -> list[str]:
     compiler = _host_compiler()
     if compiler and " " in compiler and not os.path.exists(compiler):  # "ccache g++" or "g++ -pthread"
         compiler = next((word for word in reversed(compiler.split()) if not word.startswith("-")), compiler)
@@ -74,7 +71,7 @@ def _host_flags(release: tuple[int, int]) -> list[str]:
 
 def _explain(output: str, nvcc: str) -> BuildError:
     """Name the cause of a failed trial compilation."""
-    rejected = re.search(r"unsupported (GNU|clang|Microsoft Visual Studio) version[^\n]*", output)
+    rejected = re.search(r"unsupported (GNU|clang) version[^\n]*", output)
     if rejected:
         verdict = rejected.group().split(" The nvcc")[0]
         limit = re.search(r"later than (\d+)", verdict)
@@ -83,17 +80,16 @@ def _explain(output: str, nvcc: str) -> BuildError:
             f"{nvcc} rejects the host compiler {_host_compiler() or 'on PATH'}: {verdict}",
             f"set CC and CXX to a compiler that it supports{example}, or {_MANAGED}.",
         )
-    header = re.search(
-        r"fatal error(?: C1083)?: (?:Cannot open include file: )?'?([\w./-]+)'?:? (?:No such|file)", output
-    )
+    header = re.search(r"fatal error: '?([\w./-]+)'?:? (?:No such|file)", output)
     if header:
         return BuildError(
             f"{nvcc} cannot find the header {header.group(1)}.",
             f"install the CUDA runtime's development package (cuda-cudart-dev) for this toolkit, or {_MANAGED}.",
         )
     details = "\n".join(output.strip().splitlines()[:6])
-    compiler = "Visual Studio 2022's developer prompt" if sys.platform == "win32" else "g++ (or set CXX to one)"
-    return BuildError(f"{nvcc} cannot compile an empty kernel:\n{details}", f"install {compiler}, or {_MANAGED}.")
+    return BuildError(
+        f"{nvcc} cannot compile an empty kernel:\n{details}", f"install g++ (or set CXX to one), or {_MANAGED}."
+    )
 
 
 def _try_compiling(nvcc: Path, flags: list[str], description: str) -> str:
@@ -108,10 +104,10 @@ def _try_compiling(nvcc: Path, flags: list[str], description: str) -> str:
 
 
 def _find_runtime(nvcc: Path, log: str, description: str) -> Path:
-    name = "cudart_static.lib" if sys.platform == "win32" else "libcudart_static.a"
+    name = "libcudart_static.a"
     homes = [*(Path(top.strip()) for top in re.findall(r"#\$ TOP=(.+)", log)), nvcc.parents[1]]
     folders = [Path(folder) for folder in re.findall(r'"-L([^"]+)"', log)]
-    folders += [home / child for home in homes for child in ("lib64", "lib", "lib/x64")]
+    folders += [home / child for home in homes for child in ("lib64", "lib")]
     folders += [Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")]  # Debian's toolkit
     for folder in folders:
         if (folder / name).is_file():
@@ -133,6 +129,8 @@ def find_nvcc() -> tuple[Path, str]:
 
 
 def find_working() -> Toolkit:
+    if sys.platform == "win32":
+        raise BuildError("the kernels are not compiled on Windows.", FOR_WINDOWS)
     nvcc, version = find_nvcc()
     major, minor, _ = map(int, version.split("."))
     release, description = (major, minor), f"nvcc {version} ({nvcc})"
@@ -145,6 +143,6 @@ def find_working() -> Toolkit:
     targets = architectures.choose(requested, line.architectures, supported, description)
     if not Path(sysconfig.get_paths()["include"], "Python.h").is_file():
         raise BuildError(f"Python.h is missing for {sys.executable}.", f"install python3-dev, or {_MANAGED}.")
-    host_flags = _host_flags(release)
+    host_flags = _host_flags()
     log = _try_compiling(nvcc, [*host_flags, *targets.flags()], description)
     return Toolkit(nvcc, version, targets, host_flags, _find_runtime(nvcc, log, description))

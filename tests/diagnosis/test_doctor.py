@@ -52,7 +52,7 @@ def test_no_faults(healthy):
         (machine(driver=None, system={"wsl": True}), "No NVIDIA driver", "in Windows, and none in WSL"),
         (machine(driver=None, system={"container": True}), "No NVIDIA driver", "--gpus all"),
         (machine(gpu=None, system={"hidden_gpus": True}), "finds no GPU", "CUDA_VISIBLE_DEVICES is set"),
-        (machine(driver="11.4"), "CUDA 11.4, which is too old for fusedops-cu121", "# Install the CUDA toolkit 11.8.0"),
+        (machine(driver="11.4"), "CUDA 11.4, which is too old for fusedops-cu121", "to a Debian mirror"),
         (machine(driver="11.4", system={"programs": ["podman"]}), "too old", "cu118 --container --install"),
         (machine(driver="11.4", system={"nvcc": "11.8"}), "too old", "'/my env/py' ci/build_wheel.py cu118 --install"),
         (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu128"),
@@ -74,11 +74,8 @@ def test_no_faults(healthy):
         (machine(driver=None, cuda=None, rocm="6.2"), "ROCm build", "build_wheel.py pure --install"),
         (machine(None), "this wheel has no kernels", "build_wheel.py cu128 --install"),
         (machine(None, system={"runs_build_scripts": False}), "no kernels", "Install conda, or any later Python"),
-        (
-            machine(None, python=WINDOWS, system={"nvcc": "12.1"}),
-            "no kernels",
-            'C:\\"Program Files\\python.exe" ci/build',
-        ),
+        (machine(None, python=WINDOWS), "no kernels", "wsl.exe python3 ci/build_wheel.py cu128 --platform windows-x64"),
+        (machine(None, python=WINDOWS), "no kernels", 'C:\\"Program Files\\python.exe" -m pip install --no-deps wheel'),
         (machine(installed=["fusedops", "fusedops-cu121"]), "overwrite", "build_wheel.py cu128 --install"),
         (
             machine(error="ModuleNotFoundError", missing=True),

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ci import audit
-from fusedops.toolchain import targets
+from ci import audit, environments
+from fusedops.toolchain import compilers, targets
 from fusedops.toolchain.lines import LINES
 
 BUILT = Path(os.environ.get("FUSEDOPS_TEST_WHEEL", ""))
@@ -107,6 +107,14 @@ def test_glibc_floor_and_processor(wheel):
     found = problems(wheel, target=older)
     assert "above the floor of 2.5" in found
     assert "built for x86_64, not aarch64" in found
+
+
+def test_it_loads_under_the_oldest_glibc(wheel):
+    libraries = next(Path(compilers.prepare(TARGET)["CUDA_HOME"]).glob("*/sysroot/lib64"))
+    python = environments.interpreter("oldest")
+    code = "import os, fusedops._C as C; print(os.confstr('CS_GNU_LIBC_VERSION'), C.driver_version() >= 0)"
+    command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, python.resolve(), "-c", code]
+    assert subprocess.check_output(command, cwd=wheel.folder, text=True).split() == ["glibc", TARGET.glibc, "True"]
 
 
 def test_a_windows_module_is_read_too(tmp_path):

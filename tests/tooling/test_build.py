@@ -1,5 +1,6 @@
 """The build as a user drives it, with the real cu121 toolchain wherever a compiler is needed."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -10,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from buildsys import ROOT, extension, objects, version
+from buildsys import ROOT, found_torch, objects, version
 from ci import environments
-from fusedops.toolchain import cache, compilers, conda, targets, toolkit
+from fusedops.toolchain import cache, compilers, conda, debian, targets, toolkit
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import LINES
+from tests import repositories
 from tests.helpers import output_of, python
 
 BUILD = ("-m", "build", "--no-isolation")
@@ -114,31 +116,49 @@ def test_no_kernel_is_in_an_anonymous_namespace():
     assert [path.name for path in ROOT.glob("csrc/**/*.cu*") if "namespace {" in path.read_text()] == []
 
 
-def test_the_ninja_file_is_repaired_for_windows():
-    written = [
-        r'cuda_cflags = -std=c++20 "-IC:\py $3" -I@ROOT@/csrc',
-        r"build C$:\a$ $é\build\x.obj: cuda_compile C$:\a$ $é\x.cu",
-        "  command = $nvcc $in",
-    ]
-    repaired = extension.repair_ninja_file("\n".join(written), r"C:\a $é", "..", windows=True).splitlines()
-    assert repaired == [
-        r'cuda_cflags = "-IC:\py $$3" -I../csrc',
-        r"build ..\build\x.obj: cuda_compile ..\x.cu",
-        written[2],
-    ]
-
-
-def test_windows_gets_msvc_flags_only(pinned, monkeypatch):
-    found = toolkit.find_working()
+def test_windows_is_told_how_its_wheels_are_built(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    found = found._replace(host_flags=toolkit._host_flags((12, 1)))
-    configured = extension.configure(extension.Extension("fusedops._C", []), found)
-    assert configured.libraries == ["cudart_static"]
-    assert all(
-        flag.startswith(("/", "-I")) for flag in configured.extra_compile_args["cxx"] + configured.extra_link_args
-    )
-    assert {"-std=c++17", "-allow-unsupported-compiler"} <= set(configured.extra_compile_args["nvcc"])
-    assert "-ccbin" not in configured.extra_compile_args["nvcc"]
+    monkeypatch.setattr(targets.platform, "machine", lambda: "AMD64")
+    for start in (toolkit.find_working, lambda: targets.native_target(LINES["cu121"])):
+        with pytest.raises(BuildError, match="--platform windows-x64"):
+            start()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("cu128 --platform macos", "only cross build"), ("cu121 --platform Windows-X64 --install", "--install")],
+)
+def test_a_platform_that_cannot_be_built_is_refused(arguments, message):
+    assert message in python(ROOT / "ci" / "build_wheel.py", *arguments.split()).stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("found", "is_enough"), [("2.3.1", False), ("2.11.0+cu130", True)])
+def test_an_isolated_build_takes_the_users_torch(found, is_enough, tmp_path, monkeypatch):
+    site = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+    (site / f"torch-{found}.dist-info").mkdir(parents=True)
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
+    monkeypatch.delenv("CONDA_PREFIX", raising=False)
+    monkeypatch.setattr(sys, "path", [])
+    assert found_torch.requirements() == ([] if is_enough else list(found_torch.PINNED))
+    found_torch.make_importable()
+    assert sys.path == [str(site)] * is_enough
+
+
+def test_debians_package_is_checked_and_laid_out_as_a_toolkit(tmp_path, monkeypatch):
+    repositories.write(tmp_path / "data", {"usr/include/crt/x.h": "x", "usr/bin/ptxas": "", "usr/bin/other": ""})
+    repositories.write(tmp_path, {"debian-binary": "odd"})
+    subprocess.run(["tar", "cJf", "../data.tar.xz", "."], cwd=tmp_path / "data", check=True)
+    package = tmp_path / debian._FILE.format("tiny")
+    package.parent.mkdir(parents=True)
+    subprocess.run(["ar", "r", package, "debian-binary", "data.tar.xz"], cwd=tmp_path, check=True)
+    monkeypatch.setenv(debian.MIRROR, tmp_path.as_uri() + "/")
+    monkeypatch.setattr(debian, "PACKAGES", {"tiny": "0" * 64})
+    with pytest.raises(BuildError, match="expected checksum"):
+        debian.install_cuda(tmp_path / "refused")
+    debian.PACKAGES["tiny"] = hashlib.sha256(package.read_bytes()).hexdigest()
+    debian.install_cuda(tmp_path / "cuda")
+    files = sorted(str(path.relative_to(tmp_path / "cuda")) for path in tmp_path.glob("cuda/**/*") if path.is_file())
+    assert files == ["bin/nvcc.profile", "bin/ptxas", "include/crt/x.h"]
 
 
 def test_a_borrowed_path_stays_text(tmp_path):

@@ -1,4 +1,4 @@
-"""What can be checked from Linux about compiling with MSVC."""
+"""Keeps csrc/ to what compilers for Linux and for Windows read alike."""
 
 import re
 import subprocess
@@ -11,7 +11,7 @@ from buildsys import ROOT
 SOURCES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".cpp", ".cu", ".cuh", ".h"))
 
 
-def test_sources_avoid_what_msvc_lacks_or_sizes_differently():
+def test_sources_avoid_what_windows_lacks_or_sizes_differently():
     # `long` is 32 bits there, `and` and `or` need a header, and other encodings are read in the local code page.
     forbidden = re.compile(r"\b(long|__int128|__attribute__|__builtin_\w+|ssize_t|M_PI|and|or|not)\b|unistd|[^\0-\x7f]")
     code = {path.name: re.sub(r'//.*|"[^"\n]*"', "", path.read_text(encoding="utf-8")) for path in SOURCES}

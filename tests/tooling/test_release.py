@@ -1,6 +1,8 @@
 import hashlib
 import json
 import re
+import struct
+import zipfile
 
 import pytest
 import yaml
@@ -14,7 +16,8 @@ from tests.helpers import output_of, python
 
 RELEASE = ROOT / "ci" / "release.py"
 WORKFLOW = yaml.safe_load((ROOT / ".github" / "workflows" / "release.yml").read_text())
-each_target = pytest.mark.parametrize("target", targets.all_targets(), ids=lambda t: f"{t.line.name}-{t.platform}")
+LINUX = [target for target in targets.all_targets() if target.is_linux]
+each_target = pytest.mark.parametrize("target", LINUX, ids=lambda t: f"{t.line.name}-{t.platform}")
 
 
 def plan(ref):
@@ -51,13 +54,18 @@ def test_workflows_name_no_line_and_expand_nothing_in_scripts():
     assert not any("${{" in step.get("run", "") for job in WORKFLOW["jobs"].values() for step in job["steps"])
 
 
+def write_wheel(path, code=b"code"):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("fusedops/_C.module", path.name.encode() + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 4) + code)
+
+
 @pytest.fixture
 def built(tmp_path):
     names = [f"fusedops-{version()}.tar.gz", f"fusedops-{version()}-py3-none-any.whl"]
     names += [f"fusedops_{t.line.name}-{version()}-cp37-abi3-{t.platform_tag}.whl" for t in targets.all_targets()]
     (tmp_path / "built").mkdir()
     for name in names:
-        (tmp_path / "built" / name).write_text(name)
+        write_wheel(tmp_path / "built" / name)
     return tmp_path / "built"
 
 
@@ -70,7 +78,7 @@ def test_a_release_is_sorted_by_project_with_checksums(built, tmp_path):
 
 
 def test_a_missing_wheel_or_an_sdist_of_a_line_stops_the_release(built, tmp_path):
-    next(built.glob("*cu118*win*")).rename(built / f"fusedops_cu118-{version()}.tar.gz")
+    next(built.glob("*cu118*linux*")).rename(built / f"fusedops_cu118-{version()}.tar.gz")
     result = python(RELEASE, "collect", built, tmp_path / "out")
     assert "0 files match fusedops_cu118" in result.stderr
     assert f"fusedops_cu118-{version()}.tar.gz is unexpected" in result.stderr
@@ -78,19 +86,49 @@ def test_a_missing_wheel_or_an_sdist_of_a_line_stops_the_release(built, tmp_path
     assert not (tmp_path / "out").exists()
 
 
+def test_only_a_windows_or_arm_wheel_may_be_left_out_and_the_release_says_so(built, tmp_path):
+    def wheel(pattern):
+        return next(built.glob(pattern))
+
+    def mark(path, test):
+        return marks / f"{hashlib.sha256(path.read_bytes()).hexdigest()}.{test}"
+
+    marks, out = tmp_path / "marks", tmp_path / "out"
+    wheel("*cu118*win*").unlink()
+    write_wheel(wheel("*cu121*win*"), b"else")
+    output_of(RELEASE, "passed", wheel("*cu121*linux*"), "oldest", marks)
+    assert list(marks.iterdir()) == [mark(wheel("*cu121*linux*"), "oldest")]
+    for path in built.iterdir():
+        for test in ("oldest", "newest", "wine"):
+            mark(path, test).touch()
+    mark(wheel("*cu128*win*"), "wine").unlink()
+    mark(wheel("*cu130*aarch64*"), "newest").unlink()
+    output_of(RELEASE, "collect", built, out, "--marks", marks)
+    missing = re.findall(r"No (\w+) wheel for (\w+)", (out / "NOTES.md").read_text())
+    assert missing == [("cu118", "windows"), ("cu121", "windows"), ("cu128", "windows"), ("cu130", "linux")]
+    assert len(list(out.glob("*/*"))) == len(list(built.iterdir())) - 3
+
+    mark(wheel("*cu130*x86_64*"), "oldest").unlink()
+    assert "not passed the tests on oldest" in python(RELEASE, "collect", built, out / "2", "--marks", marks).stderr
+    assert not (out / "2").exists()
+
+
+def test_no_job_waits_for_every_build_or_test_to_pass():
+    for name in ("test", "wine", "gpu", "collect"):
+        assert "!cancelled()" in WORKFLOW["jobs"][name]["if"]
+        assert not re.search(r"needs\.(build|test|wine)", WORKFLOW["jobs"][name]["if"])
+
+
 @each_target
 def test_cibuildwheel_parses_each_cell(target):
-    variables = container.variables(target, "podman") if target.is_linux else {}
-    platform, identifier = "linux" if target.is_linux else "windows", container.arguments(target)[1]
+    variables = container.variables(target, "podman")
+    identifier = container.arguments(target)[1]
     listed = output_of("-m", "cibuildwheel", "--print-build-identifiers", "--only", identifier, cwd=ROOT, **variables)
     assert listed == identifier
 
     arguments = CommandLineArguments.defaults()
     arguments.package_dir = ROOT
-    options = Options(platform, arguments, variables).build_options(identifier)
-    if not target.is_linux:
-        assert options.repair_command == ""
-        return
+    options = Options("linux", arguments, variables).build_options(identifier)
     inside = options.environment.as_dictionary({})
     assert inside["TORCH_CUDA_ARCH_LIST"] == target.line.architectures
     assert inside["CXX"] == f"{container.PREFIX}/bin/{target.processor}-conda-linux-gnu-g++"

@@ -131,7 +131,7 @@ def initialize(
     overrides = (cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights, loss_scale)
     options, models, optimizers = _options(opt_level, overrides), _listed(models), _listed(optimizers)
     _check(models, optimizers, options)
-    limits = {"min_loss_scale": min_loss_scale, "max_loss_scale": max_loss_scale}
+    limits: dict[str, Any] = {"min_loss_scale": min_loss_scale, "max_loss_scale": max_loss_scale}
     _amp_state.loss_scalers = [LossScaler(options.loss_scale, **limits) for _ in range(num_losses)]
     _amp_state.opt_properties, _amp_state.verbosity = options, verbosity
     # Ranks are later made equal by a broadcast of the rounded weights, so their masters must start from those.

@@ -42,7 +42,7 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group, self.channel_last, self.fuse_relu = process_group, channel_last, fuse_relu
 
     # torch.nn.SyncBatchNorm.forward asks for both.
-    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
+    _check_input_dim: Any = torch.nn.SyncBatchNorm._check_input_dim
     _check_non_zero_input_channels = getattr(torch.nn.SyncBatchNorm, "_check_non_zero_input_channels", None)
 
     def _track(self, mean: Tensor, unbiased_variance: Tensor) -> None:

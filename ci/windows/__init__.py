@@ -1,0 +1,1 @@
+"""Makes Windows wheels on Linux, and runs them under Wine."""

@@ -1,0 +1,94 @@
+"""Unpacks CUDA 11.8 from Debian 12's non-free packages, with no root. conda-forge and PyPI have no nvcc that old."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import urllib.request
+from pathlib import Path
+from typing import IO
+
+from fusedops.toolchain.errors import BuildError
+
+MIRROR = "FUSEDOPS_DEBIAN_MIRROR"
+_FILE = "pool/non-free/n/nvidia-cuda-toolkit/{}_11.8.89~11.8.0-5~deb12u1_amd64.deb"
+PACKAGES = {
+    "nvidia-cuda-toolkit": "d1156026e704fe0368b6295db06224ed00a727966fb13454f34e3f3102db0457",
+    "nvidia-cuda-dev": "dc63bf2fb94aaaf903e9bad0c35f631266077d016b34329ec7af456bd7fed5ec",
+}
+# From a folder of Debian's: the files that we take, and their folder in NVIDIA's layout.
+_PLACES = (
+    ("./usr/bin/", ("cudafe++", "fatbinary", "ptxas"), "bin"),
+    ("./usr/lib/nvidia-cuda-toolkit/bin/", ("nvcc", "cicc"), "bin"),
+    ("./usr/lib/nvidia-cuda-toolkit/libdevice/", ("*",), "libdevice"),
+    ("./usr/lib/x86_64-linux-gnu/", ("libcudart_static.a",), "lib64"),
+    ("./usr/include/", ("*",), "include"),
+)
+_PROFILE = """TOP = $(_HERE_)/..
+NVVMIR_LIBRARY_DIR = $(TOP)/libdevice
+PATH += $(_HERE_):
+INCLUDES += "-I$(TOP)/include" $(_SPACE_)
+"""
+
+
+def mirrors() -> list[str]:
+    """The one that the user names, or else those that this system's apt uses."""
+    if os.environ.get(MIRROR):
+        return [os.environ[MIRROR].strip().rstrip("/")]
+    command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    listed = (
+        subprocess.run(command, capture_output=True, text=True, check=False).stdout if shutil.which("apt-get") else ""
+    )
+    return [url.rstrip("/") for url in dict.fromkeys(listed.split()) if url.endswith("/debian/")]
+
+
+def _download(name: str, file: IO[bytes]) -> None:
+    cause = f"this system has no Debian mirror, and {MIRROR} is not set"
+    for mirror in mirrors():
+        url, hashed = f"{mirror}/{_FILE.format(name)}", hashlib.sha256()
+        file.seek(0)
+        try:
+            with urllib.request.urlopen(url, timeout=60) as response:
+                for chunk in iter(lambda: response.read(1 << 20), b""):
+                    hashed.update(chunk)
+                    file.write(chunk)
+            if hashed.hexdigest() == PACKAGES[name]:
+                return
+            cause = f"{url} does not have the expected checksum"
+        except (OSError, ValueError) as error:
+            cause = f"{url} could not be read ({error})"
+    raise BuildError(
+        f"nvcc 11.8 comes from Debian's packages, and {cause}.",
+        f"set {MIRROR} to a mirror's URL that ends in /debian, point CUDA_HOME at CUDA 11.8, or add --container.",
+    )
+
+
+def _unpack(package: IO[bytes], home: Path) -> None:
+    """A .deb is an `ar` archive: 8 bytes, then each member after a header of 60, padded to an even length."""
+    package.seek(8)
+    header = package.read(60)
+    while not header.startswith(b"data.tar"):
+        package.seek((int(header[48:58]) + 1) // 2 * 2, os.SEEK_CUR)
+        header = package.read(60)
+    with tarfile.open(fileobj=package, mode="r|xz", bufsize=1 << 16) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            for folder, patterns, place in _PLACES:
+                name = member.name[len(folder) :]
+                if member.name.startswith(folder) and any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
+                    member.name = name
+                    archive.extract(member, home / place)
+
+
+def install_cuda(home: Path) -> None:
+    home.mkdir()
+    for name in PACKAGES:
+        with tempfile.TemporaryFile(dir=home) as package:
+            print(f"    {name}", flush=True)
+            _download(name, package)
+            _unpack(package, home)
+    (home / "bin" / "nvcc.profile").write_text(_PROFILE, encoding="ascii")

@@ -1,5 +1,4 @@
 import importlib.util
-import os
 import sys
 
 import pytest
@@ -12,9 +11,6 @@ from fusedops.ops import modulated_conv2d, replay
 from tests import host, repositories
 
 pytest.register_assert_rewrite("tests.helpers")
-
-if sys.platform == "win32":
-    os.environ["USE_LIBUV"] = "0"  # torchrun's store asks for libuv, which torch for Windows lacks.
 
 # The build scripts need the tools of ci/requirements.txt, which only the "current" environment has.
 collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cibuildwheel") else ["tooling", "windows"]

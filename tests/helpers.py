@@ -26,6 +26,9 @@ TORCHRUN = (
     "--rdzv_endpoint=127.0.0.1:0",
     "--local_addr=127.0.0.1",
 )
+needs_torchrun = pytest.mark.skipif(
+    sys.platform == "win32", reason="torchrun needs libuv, which torch for Windows lacks, whatever USE_LIBUV says"
+)
 
 needs_libraries = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("matplotlib", "PIL", "scipy", "skimage", "torchvision"))),

@@ -37,8 +37,9 @@ def _variables(prefix: Path) -> dict[str, str]:
         "WINEPREFIX": str(prefix),
         "WINEDEBUG": "-all",
         "WINEPATH": ";".join(map(windows_path, [python, python / "Library" / "bin"])),
-        # Wine's own C library lacks functions that NumPy and torch call. It would also offer to download .NET.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+        # Wine's own C library lacks functions that NumPy and torch call. It would also offer to download .NET, and
+        # would keep a crashed process waiting in its debugger.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for a processor map that Wine does not give.
         "OMP_NUM_THREADS": "1",
     }

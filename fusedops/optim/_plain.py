@@ -20,7 +20,7 @@ class FusedSGD(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Any],
-        lr: float,
+        lr: float | None = None,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -46,6 +46,11 @@ class FusedSGD(FusedOptimizer):
             materialize_master_grads=materialize_master_grads,
             set_grad_none=set_grad_none,
         )
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and param_group.get("lr", self.defaults["lr"]) is None:
+            raise ValueError("FusedSGD has no default learning rate. Give lr to it, or to each group.")
+        super().add_param_group(param_group)
 
     def _update(self, work: list[tuple[Group, list[Tensor]]]) -> None:
         for group, parameters in work:

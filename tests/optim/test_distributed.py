@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import TORCHRUN, assert_close, needs_torch, output_of
+from tests.helpers import TORCHRUN, assert_close, needs_torch, needs_torchrun, output_of
 
 SCRIPT = """
 import os, sys, torch, fusedops
@@ -36,6 +36,7 @@ if ranks > 1:
 
 
 @needs_torch(2, 0)
+@needs_torchrun
 @pytest.mark.heavy
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_processes_train_as_one(tmp_path, place):

@@ -205,3 +205,12 @@ def test_a_step_that_would_replay_wrongly_cannot_be_captured(place, monkeypatch,
     capture = torch.cuda.graph(torch.cuda.CUDAGraph()) if place == "cuda" else torch.no_grad()
     with pytest.raises(RuntimeError, match=f"cannot be captured in a CUDA graph.*{advice}"), capture:
         optimizer.step()
+
+
+def test_sgd_takes_its_learning_rate_from_the_groups_as_in_apex():
+    p = torch.nn.Parameter(torch.zeros(1))
+    p.grad = torch.ones(1)
+    optim.FusedSGD([{"params": [p], "lr": 0.5}]).step()
+    assert p.item() == -0.5
+    with pytest.raises(ValueError, match="no default learning rate"):
+        optim.FusedSGD([p])

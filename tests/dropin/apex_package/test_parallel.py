@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import RUN, TORCHRUN, needs_torch, output_of
+from tests.helpers import RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
 
 SCRIPT = """
 import copy, sys, torch
@@ -82,6 +82,7 @@ open(f"passed-{rank}", "w").close()
 
 
 @needs_torch(2, 4)
+@needs_torchrun
 @pytest.mark.heavy
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_train_as_one(tmp_path, place):

@@ -183,8 +183,13 @@ def scale_loss(
     seen: set[Tensor] = set()
     for stash in stashes:
         stash.set_aside(seen)
-    with disable_casts():  # autocast is not meant for a backward pass.
-        yield loss.float() * scaler.loss_scale()
+    try:
+        with disable_casts():  # autocast is not meant for a backward pass.
+            yield loss.float() * scaler.loss_scale()
+    except BaseException:
+        for stash in stashes:
+            stash.put_back()
+        raise
     if delay_unscale or not stashes:
         return
     for stash in stashes:

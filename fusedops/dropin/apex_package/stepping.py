@@ -46,7 +46,7 @@ class Stash:
 
     def _zero_grad(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        self.earlier = None
+        self.earlier = self.earlier and dict.fromkeys(self.earlier)  # It may be called inside `scale_loss`.
         for master, pair in self.masters.pairs.items():
             master.grad = pair.model.grad = None
 
@@ -79,6 +79,12 @@ class Stash:
                 p.grad = self.masters.in_model(p).grad = None
         seen.update(self.earlier)
         self._has_scaled = True
+
+    def put_back(self) -> None:
+        """After a backward pass that raised. Programs that run out of memory go on with their next batch."""
+        for p, earlier in (self.earlier or {}).items():
+            p.grad = earlier
+        self.earlier = None
 
     def unscale(self, scaler: LossScaler) -> None:
         moves: list[Move] = []

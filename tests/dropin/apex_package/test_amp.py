@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import types
@@ -158,6 +159,20 @@ def test_several_models_and_optimizers_with_a_shared_and_a_later_parameter(level
     assert list(map(gradient, both)) == [[[1, 1], [4, 4]], [[1, 1], [2, 2]]]
     both[1].step()
     assert [model.w[0].item() for model in models] == [0.5, 0, 1]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_zeroing_or_failing_inside_the_block_leaves_unscaled_gradients(level):
+    model, optimizer = weight(level)
+    backward(model(1), optimizer)
+    with amp.scale_loss(model(2), optimizer) as scaled:
+        optimizer.zero_grad()
+        scaled.backward()
+    with contextlib.suppress(MemoryError), amp.scale_loss(model(4), optimizer) as scaled:
+        scaled.backward()
+        raise MemoryError
+    optimizer.step()
+    assert model.w.tolist() == [-1, -1]
 
 
 def test_masters_keep_small_steps_and_follow_an_overwritten_weight():

@@ -18,6 +18,8 @@ from fusedops.toolchain.errors import BuildError
 _VERSIONS = matrix.DATA["environments"]["current"]
 # pip reads a package's conditions for the system that it runs on, so torch's and pytest's needs on Windows are listed.
 _PACKAGES = "colorama filelock fsspec hypothesis jinja2 networkx numpy pip pytest pytest-xdist setuptools sympy"
+# conda's Python brings these. With Wine's own, NumPy lacks functions and an exception in torch corrupts the heap.
+_MICROSOFTS = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_atomic_wait,concrt140"
 
 
 def require() -> None:
@@ -37,9 +39,8 @@ def _variables(prefix: Path) -> dict[str, str]:
         "WINEPREFIX": str(prefix),
         "WINEDEBUG": "-all",
         "WINEPATH": ";".join(map(windows_path, [python, python / "Library" / "bin"])),
-        # Wine's own C library lacks functions that NumPy and torch call. It would also offer to download .NET, and
-        # would keep a crashed process waiting in its debugger.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
+        # Wine would offer to download .NET, and would keep a crashed process waiting in its debugger.
+        "WINEDLLOVERRIDES": f"{_MICROSOFTS}=n,b;mscoree,mshtml,winedbg.exe=",
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for a processor map that Wine does not give.
         "OMP_NUM_THREADS": "1",
     }

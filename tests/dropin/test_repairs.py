@@ -14,7 +14,7 @@ from fusedops._compat import TORCH_VERSION
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import convolution
 from tests import repositories
-from tests.helpers import RUN, TORCHRUN, assert_close, output_of, python
+from tests.helpers import RUN, TORCHRUN, assert_close, needs_torchrun, output_of, python
 
 BROKEN_GRID = """
 import torch
@@ -220,6 +220,7 @@ def test_a_pickle_of_a_repaired_function_loads_without_fusedops(tmp_path):
 
 
 @needs_new_libraries
+@needs_torchrun
 @pytest.mark.heavy
 def test_only_known_networks_share_their_buffers_between_ranks(tmp_path):
     script = """

@@ -39,7 +39,7 @@ ALLOWED = {
     "__init__": {*LAYERS, "dropin"},
     "__main__": {"cli"},
     **dict.fromkeys(FRONT_ENDS, EVERYTHING),
-    "buildsys": {"toolchain", "fusedops", "setuptools", "torch"},
+    "buildsys": {"toolchain", "_versions", "fusedops", "setuptools", "torch"},
 }
 # A repair imports the library that it repairs, once the program has.
 REPAIRED = {"matplotlib", "numpy", "PIL", "scipy", "skimage", "torchvision"}

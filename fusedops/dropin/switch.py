@@ -42,7 +42,11 @@ def write(file: Path) -> None:
         partial = Path(folder, _NAME)
         partial.write_text(CONTENT, encoding="ascii")
         partial.chmod(0o644)  # Every user of the environment reads it, whatever our umask is.
-        partial.replace(file)
+        try:
+            partial.replace(file)
+        except PermissionError:  # Windows replaces no file that a starting process has open.
+            if not file.is_file() or file.read_text(encoding="ascii") != CONTENT:
+                raise
 
 
 def activates_new_processes() -> bool:

@@ -55,33 +55,30 @@ def write_pickle(repository, family):
 
 @pytest.mark.parametrize("family", FAMILIES[:4])
 def test_pictures_from_a_pickle(checkout, family):
-    import imageio.v3
-
+    imageio = pytest.importorskip("imageio.v3")
     repository = open_family(checkout, family)
     write_pickle(repository, family)
     script = "generate.py" if family == "ada" else "gen_images.py"
     command = f"{script} --network=G.pkl --seeds=0-5 --trunc=0.7 --outdir=out"
     command += " --rotate=20 --translate=0.1,0.2" * ("stylegan3" in family)
-    gaps = compare_runs(repository, command, "out/*.png", imageio.v3.imread)
+    gaps = compare_runs(repository, command, "out/*.png", imageio.imread)
     assert gaps.mean() < 0.25
     assert gaps.max() <= 4
 
 
 @pytest.mark.parametrize("family", ["stylegan2", "stylegan3-r"])
 def test_a_video_from_a_pickle(checkout, family):
-    import imageio.v2
-
+    imageio = pytest.importorskip("imageio.v2")
     repository = open_family(checkout, family, "imageio_ffmpeg")
     write_pickle(repository, family)
     command = "gen_video.py --network=G.pkl --seeds=0-1 --w-frames=6 --output=film.mp4"
-    gaps = compare_runs(repository, command, "film.mp4", lambda file: list(imageio.v2.get_reader(file).iter_data()))
+    gaps = compare_runs(repository, command, "film.mp4", lambda file: list(imageio.get_reader(file).iter_data()))
     assert gaps.shape[1] == 12
     assert gaps.mean() < 3  # The codec is lossy.
 
 
 def test_pictures_from_a_checkpoint(checkout):
-    import imageio.v3
-
+    imageio = pytest.importorskip("imageio.v3")
     repository = open_family(checkout, "rosinality", "torchvision")
     (repository.root / "sample").mkdir(exist_ok=True)
     repository.execute_without_fusedops(
@@ -92,7 +89,7 @@ def test_pictures_from_a_checkpoint(checkout):
         "generate.py --size 128 --pics 6 --truncation 0.7 --ckpt G.pt",
         "import torch; torch.manual_seed(0)",
     )
-    gaps = compare_runs(repository, command, "sample/0*.png", imageio.v3.imread, seeded)
+    gaps = compare_runs(repository, command, "sample/0*.png", imageio.imread, seeded)
     assert gaps.mean() < 0.25
     assert gaps.max() <= 4
 

@@ -16,8 +16,9 @@ from fusedops.toolchain.errors import BuildError
 _GCC = "11.4"
 _GCC_FOR_CXX20 = "12"
 _MATH_LIBRARIES = ("cublas", "cusparse", "cusolver", "curand", "cufft")
-# Old setup.py files import pkg_resources, which setuptools 82 removed.
-_BUILD_PACKAGES = ("pip", "setuptools<80", "wheel")
+# Old setup.py files import pkg_resources, which setuptools 82 removed. Without setuptools-scm, a project that takes its
+# version from it gets 0.0.0.
+_BUILD_PACKAGES = ("pip", "setuptools<80", "setuptools-scm<9", "wheel")
 
 
 class Tools(NamedTuple):

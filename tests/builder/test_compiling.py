@@ -55,7 +55,13 @@ extensions = [CppExtension("plain", ["src/plain.cpp"])]
 if torch.cuda.is_available():
     extensions.append(CUDAExtension("thing._C", [*sources, "src/old.cpp"], extra_compile_args=flags))
 open("written_by_setup", "w").close()
-setup(name="thing", version="1", packages=["thing"], ext_modules=extensions, cmdclass={"build_ext": BuildExtension})
+setup(
+    name="thing",
+    use_scm_version={"fallback_version": "1.5"},
+    packages=["thing"],
+    ext_modules=extensions,
+    cmdclass={"build_ext": BuildExtension},
+)
 """
 PLAIN = MODULE + "int answer() { return 7; }\n"
 LOADER = """
@@ -97,6 +103,7 @@ def test_a_setup_py_of_2019(tmp_path):
     for cure in ("architecture flags", "raised its -std", "x.type()", "old macros", "about the GPU"):
         assert cure in result.stdout
     (wheel,) = (tmp_path / "wheelhouse").iterdir()
+    assert wheel.name.startswith("thing-1.5-")
     assert "manylinux" in wheel.name
     assert not [name for name in zipfile.ZipFile(wheel).namelist() if "libtorch" in name or "fusedops" in name]
 

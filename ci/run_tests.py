@@ -27,7 +27,7 @@ def _is_overlaid(path: Path) -> bool:
     )
 
 
-def current_wheel(architectures: str | None) -> Path:
+def _current_wheel(architectures: str | None) -> Path:
     """Build a wheel, unless the last one differs from these sources only in files that `_overlay` copies."""
     folders = [ROOT / name for name in ("buildsys", "ci", "csrc", "fusedops")]
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
@@ -87,7 +87,7 @@ def main() -> None:
     source.add_argument("--arch", metavar="LIST", help="test a development build for these GPUs only, such as 9.0")
     parser.add_argument("--on", nargs="+", choices=matrix.DATA["environments"], default=["newest", "current", "oldest"])
     options, pytest_arguments = parser.parse_known_args()
-    wheel = wheels.named(options.wheel) if options.wheel else current_wheel(options.arch)
+    wheel = wheels.named(options.wheel) if options.wheel else _current_wheel(options.arch)
     for name in options.on:
         _test(wheel, name, _with_absolute_paths(pytest_arguments), is_current=options.wheel is None)
 

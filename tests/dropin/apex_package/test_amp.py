@@ -74,7 +74,7 @@ def test_a_resume_is_exact(level, loads_first, device):
     model, optimizer = start("torch", device, opt_level=level)
     train(model, optimizer, data[:8])
     torch.save([model.state_dict(), optimizer.state_dict(), amp.state_dict()], file)
-    want, scales = train(model, optimizer, data[8:]), amp.state_dict()
+    want, scales, weights = train(model, optimizer, data[8:]), amp.state_dict(), model.state_dict()
     saved = torch.load(io.BytesIO(file.getvalue()))
     assert torch.float16 not in {tensor.dtype for tensor in saved[0].values()}
 
@@ -85,7 +85,7 @@ def test_a_resume_is_exact(level, loads_first, device):
         amp.initialize(resumed, optimizer, opt_level=level, verbosity=0)
     amp.load_state_dict(saved[2])
     assert torch.equal(train(resumed, optimizer, data[8:]), want)
-    assert all(map(torch.equal, resumed.state_dict().values(), model.state_dict().values()))
+    assert all(map(torch.equal, resumed.state_dict().values(), weights.values()))
     assert amp.state_dict() == scales
 
 

@@ -108,23 +108,22 @@ def collect(source: Path, destination: Path, marks: Path | None = None) -> None:
     Only an optional platform's wheel may be left out. An unexpected file stops the release: an sdist under a -cuXYZ
     name, for one, would make pip try to compile it.
     """
-    obstacles = {file: _obstacle(file, source, marks) for file in _expected_files()}
-    missing = {file.target: why for file, why in obstacles.items() if why and _platform(file.target).get("optional")}
-    problems = [why for file, why in obstacles.items() if why and file.target not in missing]
-    known = {path for file in obstacles for path in source.rglob(file.pattern)}
+    files = _expected_files()
+    obstacles = [(file, why) for file in files if (why := _obstacle(file, source, marks))]
+    problems = [why for file, why in obstacles if not _platform(file.target).get("optional")]
+    known = {path for file in files for path in source.rglob(file.pattern)}
     problems += [f"{path.name} is unexpected" for path in source.rglob("*") if path.is_file() and path not in known]
     if problems:
         raise BuildError(f"{source} is not one release: {'; '.join(problems)}.", "rerun the builds that are missing.")
     sums = []
-    for file in (file for file, why in obstacles.items() if not why):
+    for file in (file for file in files if all(file is not other for other, _ in obstacles)):
         path = next(source.rglob(file.pattern))
         (destination / file.project).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, destination / file.project)
         sums.append(f"{_digest(path)}  {path.name}\n")
     (destination / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
-    lines = [
-        f"- No {target.line.name} wheel for {target.platform}: `{why}`.\n" for target, why in missing.items() if target
-    ]
+    missing = [(file.target, why) for file, why in obstacles if file.target]
+    lines = [f"- No {target.line.name} wheel for {target.platform}: `{why}`.\n" for target, why in missing]
     notes = "".join(lines) or "This release has a wheel for every line and platform.\n"
     (destination / "NOTES.md").write_text(notes, encoding="utf-8")
     print(notes, end="")

@@ -1,6 +1,8 @@
 """Each check of the audit, failed by a real wheel that was spoiled in that one way."""
 
 import os
+import random
+import shutil
 import subprocess
 import zipfile
 from pathlib import Path
@@ -26,7 +28,7 @@ def wheel(tmp_path):
 
 def problems(wheel, name=BUILT.name, target=TARGET):
     path = wheel.folder.with_name(name)
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in wheel.files:
             archive.write(wheel.folder / file, file)
     return "\n".join(audit.audit(path, target))
@@ -66,7 +68,7 @@ def test_missing_binary_and_vendored_library(wheel):
 
 
 def test_size(wheel):
-    (wheel.folder / "fusedops" / "ballast.py").write_bytes(b"#" * 25_000_000)
+    (wheel.folder / "fusedops" / "ballast.py").write_bytes(random.Random(0).randbytes(25_000_000))
     assert "over the limit of 25000000" in problems(wheel)
 
 
@@ -111,10 +113,13 @@ def test_glibc_floor_and_processor(wheel):
 
 def test_it_loads_under_the_oldest_glibc(wheel):
     libraries = next(Path(compilers.prepare(TARGET)["CUDA_HOME"]).glob("*/sysroot/lib64"))
-    python = environments.interpreter("oldest")
+    original = environments.interpreter("oldest")
+    python, home = shutil.copy(original, wheel.folder.parent), original.parents[1]
+    subprocess.run(["patchelf", "--set-interpreter", libraries / "ld-linux-x86-64.so.2", python], check=True)
+    variables = {"PYTHONHOME": str(home), "LD_LIBRARY_PATH": f"{libraries}:{home / 'lib'}"}
     code = "import os, fusedops._C as C; print(os.confstr('CS_GNU_LIBC_VERSION'), C.driver_version() >= 0)"
-    command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, python.resolve(), "-c", code]
-    assert subprocess.check_output(command, cwd=wheel.folder, text=True).split() == ["glibc", TARGET.glibc, "True"]
+    output = subprocess.check_output([python, "-c", code], cwd=wheel.folder, env=variables, text=True)
+    assert output.split() == ["glibc", TARGET.glibc, "True"]
 
 
 def test_a_windows_module_is_read_too(tmp_path):
@@ -124,4 +129,8 @@ def test_a_windows_module_is_read_too(tmp_path):
     (tmp_path / "fusedops" / "_C.pyd").write_bytes(Path(setuptools.__file__).with_name("cli-32.exe").read_bytes())
     windows = TARGET._replace(platform="windows-x64")
     found = list(audit.check_linkage(audit.Wheel(BUILT, tmp_path, windows), windows))
-    assert found == ["it is built for i386, not x64", "it exports nothing, not just PyInit__C"]
+    assert found == [
+        "it is built for i386, not x64",
+        "it links vcruntime140.dll",
+        "it exports nothing, not just PyInit__C",
+    ]

@@ -45,6 +45,13 @@ def skip_without_convolutions(dtype, device):
         pytest.skip("this torch has no 16-bit convolution on the CPU")
 
 
+def skip_without_channels_last(device):
+    """The fused blur reads channels-last. Other layouts take more launches, to the same result."""
+    x = torch.ones(2, 8, 2, 2, device=device).contiguous(memory_format=torch.channels_last)
+    if torch.nn.functional.conv2d(x, x, padding=1).is_contiguous():
+        pytest.skip("this torch's convolution does not keep channels-last here")
+
+
 def assert_close(got, want, dtype=None):
     assert got.shape == want.shape
     if want.numel():

@@ -11,7 +11,7 @@ import torch
 
 import fusedops
 from fusedops.networks import graphs
-from tests.helpers import needs_torch, skip_without_convolutions
+from tests.helpers import needs_torch, skip_without_channels_last, skip_without_convolutions
 from tests.networks.families import assert_same, difference, draw, latents, layers
 
 CALLS = 5  # Enough for a graph to be captured and replayed.
@@ -28,7 +28,8 @@ def test_the_same_images_and_random_numbers(pair, batch):
         assert torch.equal(results[1][1], results[0][1])
 
 
-def test_there_is_one_pass_between_two_convolutions(pair, launches, family):
+def test_there_is_one_pass_between_two_convolutions(pair, launches, family, kernel_device):
+    skip_without_channels_last(kernel_device)
     plain, fast = pair
     count, names = len(layers(fast)), launches(draw, fast, latents(fast))
     assert names.count("modulate") == count

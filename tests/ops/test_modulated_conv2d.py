@@ -5,7 +5,7 @@ from torch.nn import functional
 import fusedops
 from fusedops import _native
 from fusedops.ops import modulated_conv2d as op
-from tests.helpers import DTYPES, TOLERANCE, exact, random, skip_without_convolutions
+from tests.helpers import DTYPES, TOLERANCE, exact, random, skip_without_channels_last, skip_without_convolutions
 
 pytestmark = pytest.mark.usefixtures("fused_without_tf32")
 
@@ -56,6 +56,7 @@ def test_against_float64(device, dtype, inputs, outputs, size, options, layout):
 
 
 def test_it_is_three_launches(kernel_device, monkeypatch):
+    skip_without_channels_last(kernel_device)
     names = []
     monkeypatch.setattr(_native, "listeners", [lambda name, _: names.append(name)])
     x, weight, styles = (random(s, torch.float32, kernel_device) for s in ([2, 8, 4, 4], [8, 8, 3, 3], [2, 8]))
@@ -93,7 +94,7 @@ def test_pointwise_as_a_matrix_product(device, pad_outputs):
     m = op.Modulation(weight, styles, input_gain=torch.tensor(0.5, device=device))
     y = op.multiply(x, op.per_image(m, x.dtype, pad_outputs))
     assert y.shape[1] == (8 if pad_outputs else 5)
-    assert not y[:, 5:].any()
+    assert (y[:, 5:] == 0).all()
     assert_near(y[:, :5], by_definition(exact(x), exact(weight), exact(styles)) / 2, torch.float32)
 
 

@@ -81,7 +81,7 @@ def test_what_only_networks_use(kernel_device, launches, layout, blur, dtype, la
     want = styled_act.composed(x.double(), act, out._replace(dtype=torch.float64), rgb, "ref")
     assert got[0].stride() == want[0].stride()
     assert_close(got[0], want[0])
-    assert not got[0][:, 19:].any()
+    assert (got[0][:, 19:] == 0).all()
     if rgb:
         assert_close(got[1], want[1])
         assert torch.equal(styled_act.evaluate(x, act, None, rgb)[1], got[1])

@@ -54,7 +54,7 @@ class SynthesisLayer(nn.Module):
     def forward(self, x, w, noise_mode="random", force_fp32=False, update_emas=False):
         x = x.to(torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
         styles = self.affine(w) * (x.shape[1] ** -0.5 if self.is_torgb else 1)
-        padding, gain = self.weight.shape[-1] - 1, self.magnitude_ema.rsqrt()
+        padding, gain = int(self.weight.shape[-1]) - 1, self.magnitude_ema.rsqrt()
         y = modulated_conv2d(x, self.weight, styles, not self.is_torgb, padding, gain)
         numbers = (self.up_factor, self.down_factor, self.padding, *((1, 1) if self.is_torgb else (2**0.5, 0.2)))
         return filtered_lrelu.filtered_lrelu(y, self.up_filter, self.down_filter, self.bias, *numbers, self.conv_clamp)

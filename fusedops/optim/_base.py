@@ -40,7 +40,7 @@ def moments_of(group: Group, step: Any, decoupled: bool) -> Moments:
 
 def _check_numbers(options: Group) -> None:
     for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay"):
-        if not isinstance(options.get(name), (Tensor, type(None))) and not options[name] >= 0:
+        if not isinstance(options.get(name), Tensor) and not options.get(name, 0) >= 0:
             raise ValueError(f"{name} must be at least 0, got {options[name]}.")
     if not all(0 <= beta < 1 for beta in options.get("betas", ())):
         raise ValueError(f"betas must be at least 0 and below 1, got {options['betas']}.")

@@ -35,7 +35,7 @@ class FusedSGD(FusedOptimizer):
         super().__init__(
             params,
             {
-                "lr": lr,
+                **({} if lr is None else {"lr": lr}),
                 "momentum": momentum,
                 "dampening": dampening,
                 "weight_decay": weight_decay,
@@ -48,7 +48,7 @@ class FusedSGD(FusedOptimizer):
         )
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and param_group.get("lr", self.defaults["lr"]) is None:
+        if isinstance(param_group, dict) and param_group.get("lr", self.defaults.get("lr")) is None:
             raise ValueError("FusedSGD has no default learning rate. Give lr to it, or to each group.")
         super().add_param_group(param_group)
 

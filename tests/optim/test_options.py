@@ -214,3 +214,5 @@ def test_sgd_takes_its_learning_rate_from_the_groups_as_in_apex():
     assert p.item() == -0.5
     with pytest.raises(ValueError, match="no default learning rate"):
         optim.FusedSGD([p])
+    with pytest.raises(TypeError):
+        optim.FusedAdam([p], lr=None)

@@ -75,6 +75,8 @@ PyMethodDef methods[] = {
     {"layer_norm_backward", launcher<LayerNormBackwardParams, layer_norm_backward>, METH_VARARGS, nullptr},
     {"record_layer_norm_backward", recorder<LayerNormBackwardParams, layer_norm_backward>, METH_VARARGS, nullptr},
     {"layer_norm_workspace_bytes", query<NormShape, layer_norm_workspace_bytes>, METH_VARARGS, nullptr},
+    {"softmax", launcher<SoftmaxParams, softmax>, METH_VARARGS, nullptr},
+    {"softmax_backward", launcher<SoftmaxBackwardParams, softmax_backward>, METH_VARARGS, nullptr},
     {"styled_act", launcher<StyledActParams, styled_act>, METH_VARARGS, nullptr},
     {"modulate", launcher<ModulateParams, modulate>, METH_VARARGS, nullptr},
     {"multi_tensor_Scale", kRuleLauncher<ScaleRule>, METH_VARARGS, nullptr},

@@ -12,6 +12,7 @@
 #include "layer_norm/layer_norm.h"
 #include "modulate/modulate.h"
 #include "multi_tensor/multi_tensor.h"
+#include "softmax/softmax.h"
 #include "styled_act/styled_act.h"
 #include "upfirdn2d/upfirdn2d.h"
 
@@ -92,6 +93,9 @@ class Reader {
     (*this)(p.dx, p.d_weight, p.d_bias, p.dy, p.z, p.weight, p.bias, p.mean, p.invvar, p.workspace, p.shape, p.eps,
             p.rms, p.z_is_output);
   }
+  void read(Scores& s) { (*this)(s.dtype, s.batch, s.heads, s.queries, s.keys, s.scale, s.causal); }
+  void read(SoftmaxParams& p) { (*this)(p.y, p.x, p.mask, p.mask_is_shared, p.scores); }
+  void read(SoftmaxBackwardParams& p) { (*this)(p.dx, p.dy, p.y, p.scores); }
   void read(Features& f) { (*this)(f.data, f.dtype, f.channels, f.channels_last); }
   void read(Factors& f) { (*this)(f.data, f.pitch); }
   void read(ToRgb& r) { (*this)(r.image, r.weight, r.styles, r.bias, r.skip, r.planes, r.gain, r.clamp); }

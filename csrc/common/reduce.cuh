@@ -12,6 +12,10 @@ struct Add {
   }
 };
 
+struct Largest {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
 // Shared memory that `reduce` needs for kCount values a thread.
 template <class R, int kCount>
 constexpr size_t kReduceBytes = kWarp * kCount * sizeof(R);
@@ -26,10 +30,10 @@ __device__ __forceinline__ void reduce_warp(R (&values)[kCount], Combine combine
   }
 }
 
-// The same over groups of `group` threads, a multiple of a warp. The whole block must call it. Combining with 0 must
-// change nothing.
+// The same over groups of `group` threads, a multiple of a warp. The whole block must call it. Combining with
+// `neutral` must change nothing.
 template <class R, int kCount, class Combine = Add>
-__device__ __forceinline__ void reduce(R (&values)[kCount], int group, Combine combine = {}) {
+__device__ __forceinline__ void reduce(R (&values)[kCount], int group, Combine combine = {}, R neutral = 0) {
   reduce_warp(values, combine);
   if (group == kWarp) return;
   R* const shared = reinterpret_cast<R*>(shared_memory());
@@ -41,7 +45,7 @@ __device__ __forceinline__ void reduce(R (&values)[kCount], int group, Combine c
   }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = lane < warps ? shared[i * kWarp + first + lane] : R(0);
+  for (int i = 0; i < kCount; ++i) values[i] = lane < warps ? shared[i * kWarp + first + lane] : neutral;
   reduce_warp(values, combine);
 }
 

@@ -11,10 +11,6 @@ inline namespace modulation {
 
 constexpr int kThreads = 256;
 
-struct Largest {
-  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
-};
-
 // Stores factor * row[i, tap] for this thread's inputs. `row` is null for an output channel that is padding.
 template <class T>
 __device__ __forceinline__ void store_shared(const ModulateParams& p, const float* row, float factor) {

@@ -43,7 +43,16 @@ _keep_fairseq_adam = _Deferred("apex_package", "keep_fairseq_adam")
 _watch_classes = _Deferred("acceleration", "watch_classes")
 _start_repairs = _Deferred("repairs", "start")
 
-APEX_MODULES = ("amp_C", "apex_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda")
+APEX_MODULES = (
+    "amp_C",
+    "apex_C",
+    "fused_layer_norm_cuda",
+    "fused_weight_gradient_mlp_cuda",
+    "generic_scaled_masked_softmax_cuda",
+    "scaled_masked_softmax_cuda",
+    "scaled_softmax_cuda",
+    "scaled_upper_triang_masked_softmax_cuda",
+)
 # The extensions of sources.py that are imported and not loaded, each with the package that has its sources.
 PREBUILT_NAMES = {
     "bias_act_cuda": "third_party.bias_act",

@@ -8,13 +8,34 @@ from fusedops.dropin.apex_modules import fused_weight_gradient_mlp_cuda as weigh
 from tests import repositories
 from tests.helpers import RUN, assert_close, exact, output_of, python, random
 
-NAMES = ("amp_C", "apex_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda", "fused_adam_cuda", "syncbn")
+SOFTMAXES = [
+    f"{kind}_softmax_cuda"
+    for kind in ("generic_scaled_masked", "scaled_masked", "scaled", "scaled_upper_triang_masked")
+]
+SERVED = ["amp_C", "apex_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda", *SOFTMAXES]
+NAMES = [*SERVED, "fused_adam_cuda", "syncbn"]
 PROBE = f"import importlib.util as u; print(*[name for name in {NAMES} if u.find_spec(name)])"
 
 
 def test_only_what_we_implement_exists_and_only_when_active():
     assert output_of("-c", PROBE) == ""
-    assert output_of(*RUN, "-c", PROBE) == "amp_C apex_C fused_layer_norm_cuda fused_weight_gradient_mlp_cuda"
+    assert output_of(*RUN, "-c", PROBE).split() == SERVED
+
+
+def test_the_softmax_modules_take_what_megatron_passes():
+    code = f"""
+import torch, {", ".join(SOFTMAXES)}
+x, scale = torch.zeros(1, 1, 2, 2).half(), torch.tensor([2.0])[0]
+mask, dy = torch.tensor([[[[False, True], [False, False]]]]), torch.tensor([[[[1.0, 0], [1, 0]]]]).half()
+calls = [(x, mask), (x, mask), (x,), (x[0],)]
+for module, arguments in zip([{", ".join(SOFTMAXES)}], calls):
+    y = module.forward(*arguments, scale)
+    assert y.shape == arguments[0].shape
+    print(y.flatten().tolist(), module.backward(dy.view_as(y), y, scale).abs().flatten().tolist())
+print(scaled_masked_softmax_cuda.get_batch_per_block(20, 20, 3, 5))
+"""
+    masked, plain = "[1.0, 0.0, 0.5, 0.5] [0.0, 0.0, 0.5, 0.5]", "[0.5, 0.5, 0.5, 0.5] [0.5, 0.5, 0.5, 0.5]"
+    assert output_of(*RUN, "-c", code).splitlines() == [masked, masked, plain, masked, "1"]
 
 
 def test_a_real_build_wins(tmp_path):

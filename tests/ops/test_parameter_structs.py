@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedops import _native
-from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, styled_act, upfirdn2d
+from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, softmax, styled_act, upfirdn2d
 from fusedops.ops.multi_tensor import apply, rules
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
@@ -127,6 +127,16 @@ def test_layer_norm(check):
         dx, dw, db = layer_norm.backward(y, x, given, invvar, w, b, layer_norm.Settings(5, 0.25, rms))
         want = {**arrays(dx=dx, d_weight=dw, d_bias=db, dy=y, z=x, weight=w, bias=b), **shared}
         check("LayerNormBackwardParams", {**want, "mean": given, "rms": rms, "z_is_output": False}, ["workspace"])
+
+
+def test_softmax(check):
+    x, dy = torch.randn(2, 2, 3, 4, 5).bfloat16()
+    x, dy, mask, settings = x.clone(), dy.clone(), torch.zeros(1, 1, 4, 5).bool(), softmax.Settings(0.25, False)
+    sizes = {"dtype": 1, "batch": 2, "heads": 3, "queries": 4, "keys": 5, **settings._asdict()}
+    scores = {f"scores.{name}": value for name, value in sizes.items()}
+    y = softmax.forward(x, mask, settings)
+    check("SoftmaxParams", {"y": y, "x": x, "mask": mask, "mask_is_shared": True, **scores})
+    check("SoftmaxBackwardParams", {"dx": softmax.backward(dy, y, settings), "dy": dy, "y": y, **scores})
 
 
 def test_styled_act(check):

@@ -44,7 +44,7 @@ class Features:
     def __init__(self, x: Tensor, act: Activation, is_finished: bool = False) -> None:
         self.x, self.act, self.dtype = x, act, x.dtype
         self.shape = styled_act.result_shape(x, act)
-        self.is_finished = is_finished  # Then x is contiguous, and only channels of zeros may have to be cut off.
+        self.is_finished = is_finished  # Then x is contiguous, and only spare channels may have to be cut off.
         self.image: Image | None = None  # Its toRGB, which the pass also computes.
 
     def write(self, out: Output | None) -> Any:

@@ -37,7 +37,7 @@ def convolution(
         return flow.NO_TENSOR_CORES
     m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
     if _is_product(w, x.dtype, padding):
-        return modulated_conv2d.multiply(x, modulated_conv2d.per_image(m, x.dtype, False))
+        return modulated_conv2d.multiply(x, modulated_conv2d.per_image(m, x.dtype))
     return flow.modulated(x, m, padding, None, None)
 
 
@@ -47,11 +47,25 @@ def _modulation(layer: Any, w: Tensor) -> Modulation:
     return Modulation(layer.weight, styles, not layer.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
 
 
-def _padded_operands(layer: Any, w: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights and a bias whose result has the channels of zeros that the next layer's product wants."""
-    weights = modulated_conv2d.per_image(_modulation(layer, w), torch.float16, not layer.is_torgb)
-    spare = weights.shape[1] - len(layer.bias)
-    return weights, functional.pad(layer.bias, [0, spare]) if spare else layer.bias
+def _product(layer: Any, x: Tensor, w: Tensor) -> Tensor:
+    """A 1 x 1 convolution and its bias. The result has the spare channels that the next layer's product wants.
+
+    The bias is the weight of a spare channel of ones, so it joins the sum in float32. Added to the float16 result, it
+    would be rounded alike at every pixel, an error that the layer's filters do not average out.
+    """
+    outputs, inputs, _, _ = layer.weight.shape
+
+    def prepare() -> Tensor:
+        weights = modulated_conv2d.per_image(_modulation(layer, w), torch.float16, 1, not layer.is_torgb)
+        weights[:, :outputs, inputs] = layer.bias
+        return weights
+
+    weights, x = ahead(prepare), x.to(torch.float16)
+    if x.shape[1] == inputs:
+        x = functional.pad(x, [0, 0, 0, 0, 0, weights.shape[2] - inputs], value=1)
+    else:  # Only an earlier product makes spare channels, so the program does not hold this tensor.
+        x.detach()[:, inputs].fill_(1)
+    return modulated_conv2d.multiply(x, weights)
 
 
 def layer(
@@ -75,15 +89,14 @@ def layer(
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     if not flow.is_fast(self.weight, dtype):
         return flow.NO_TENSOR_CORES
-    source, bias = flow.features(x), None
+    source = flow.features(x)
     if _is_product(self.weight, dtype, size - 1):
-        weights, bias = ahead(lambda: _padded_operands(self, w))
-        y = modulated_conv2d.multiply(source.x.to(dtype), weights)
+        y = _product(self, source.x, w)
     else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
         prepared = ahead(lambda: source.prepare(_modulation(self, w), dtype, size - 1, None))
         y = source.convolve(prepared, bias=self.bias).tensor()
     gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
-    operands = (y, self.up_filter, self.down_filter, bias)
+    operands = (y, self.up_filter, self.down_filter, None)
     numbers = {"up": self.up_factor, "down": self.down_factor, "padding": self.padding, "clamp": self.conv_clamp}
     if needs_gradient(operands):  # A hook on the affine layer has brought one in.
         y = filtered_lrelu.filtered_lrelu(*operands, gain=gain, slope=slope, **numbers)

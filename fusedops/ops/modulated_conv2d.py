@@ -184,10 +184,13 @@ def convolve(x: Tensor, shared: Shared, channels: int, padding: int, blur: Tenso
     return y, Activation(channels, shared.scales, blur)
 
 
-def per_image(m: Modulation, dtype: torch.dtype, pad_outputs: bool) -> Tensor:
-    """The weights [N, O, I] of a 1 x 1 modulation. cuBLAS takes five times as long unless I is a multiple of 8."""
+def per_image(m: Modulation, dtype: torch.dtype, spare: int = 0, pad_outputs: bool = False) -> Tensor:
+    """The weights [N, O, I] of a 1 x 1 modulation, padded with at least `spare` inputs, and as many outputs if asked.
+
+    cuBLAS takes five times as long unless I is a multiple of 8.
+    """
     outputs, inputs, _, _ = m.weight.shape
-    rows, columns = _round_up(outputs, GROUP if pad_outputs else 1), _round_up(inputs, GROUP)
+    rows, columns = _round_up(outputs + spare, GROUP) if pad_outputs else outputs, _round_up(inputs + spare, GROUP)
     if not _has_kernel(m):
         unit, styles, scales = _factored(m)
         weights = unit.flatten(1) * styles[:, None] * scales[:, :, None]

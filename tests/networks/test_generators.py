@@ -12,7 +12,9 @@ import torch
 import fusedops
 from fusedops.networks import graphs
 from tests.helpers import needs_torch, skip_without_channels_last, skip_without_convolutions
+from tests.networks import miniatures
 from tests.networks.families import assert_same, difference, draw, latents, layers
+from tests.networks.miniatures import stylegan3
 
 CALLS = 5  # Enough for a graph to be captured and replayed.
 
@@ -46,6 +48,20 @@ def test_mixed_precision_is_as_accurate_as_the_authors(build, kernel_device, fam
     want = draw(plain, z, force_fp32=True)
     assert_same(draw(fast, z, force_fp32=True), want)
     assert 0 < difference(draw(fast, z), want) <= 1.5 * difference(draw(plain, z), want)
+
+
+def test_a_products_bias_is_not_rounded_to_the_steps_of_its_result(kernel_device):
+    """Between 2 and 4, float16 moves in steps of 2 ** -9. A bias below half of that would vanish at every pixel."""
+    skip_without_convolutions(torch.float16, kernel_device)
+    miniatures.register()
+    layer = stylegan3.SynthesisLayer(8, 4, 1, [48, 48], 2, True).requires_grad_(False)
+    for tensor, value in ((layer.weight, 1), (layer.affine.weight, 0), (layer.affine.bias, 1), (layer.bias, 0)):
+        tensor.fill_(value)
+    fusedops.accelerate(layer.to(kernel_device))
+    x, w = (0.6 + 0.4 * torch.rand(1, 8, 48, 48)).half().to(kernel_device), torch.zeros(1, 16, device=kernel_device)
+    without = layer(x, w).float()
+    layer.bias.fill_(2**-11)
+    assert (layer(x, w).float() - without).mean().item() == pytest.approx(2**-11 * 2**0.5, rel=0.2)
 
 
 def watch(modules, seen):

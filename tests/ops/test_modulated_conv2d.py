@@ -92,7 +92,7 @@ def test_the_kernel_prepares_what_its_twin_does(kernel_device, arrangement):
 def test_pointwise_as_a_matrix_product(device, pad_outputs):
     x, weight, styles = (random(s, torch.float32, device) for s in ([11, 13, 4, 6], [5, 13, 1, 1], [11, 13]))
     m = op.Modulation(weight, styles, input_gain=torch.tensor(0.5, device=device))
-    y = op.multiply(x, op.per_image(m, x.dtype, pad_outputs))
+    y = op.multiply(x, op.per_image(m, x.dtype, pad_outputs=pad_outputs))
     assert y.shape[1] == (8 if pad_outputs else 5)
     assert (y[:, 5:] == 0).all()
     assert_near(y[:, :5], by_definition(exact(x), exact(weight), exact(styles)) / 2, torch.float32)

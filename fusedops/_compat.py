@@ -158,6 +158,15 @@ def tf32_switches() -> tuple[bool, bool]:
     return cudnn.allow_tf32, matmul.allow_tf32
 
 
+def convolution(x: torch.Tensor, w: torch.Tensor, geometry: tuple[Any, ...], tf32: bool) -> torch.Tensor:
+    """torch.convolution without a bias, with the choice of TF32 made for this call and not for the whole process."""
+    cudnn = torch.backends.cudnn
+    exactly = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    private: Any = torch._convolution
+    y: torch.Tensor = private(x, w, None, *geometry, cudnn.benchmark, exactly, cudnn.enabled, tf32)
+    return y
+
+
 def add_wide_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """total += a @ b, with no rounding to the dtype of a and b if that of total is wider."""
     if a.dtype is not total.dtype and a.is_cuda and TORCH_VERSION >= (2, 8) and not torch.version.hip:

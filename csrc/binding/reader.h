@@ -103,10 +103,12 @@ class Reader {
     (*this)(p.y, p.x, p.batch, p.channels, p.height, p.width, p.blur, p.scales, p.styles, p.noise, p.noise_strength,
             p.bias, p.slope, p.gain, p.clamp, p.keep_nan, p.rgb);
   }
+  void read(StyledActBackwardParams& p) { (*this)(p.dx, p.sums, p.d_noise, p.parts, p.slices, p.forward); }
   void read(ModulateParams& p) {
     (*this)(p.weights, p.dtype, p.scales, p.unit_styles, p.weight, p.styles, p.input_gain, p.batch, p.outputs, p.inputs,
             p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps, p.gain);
   }
+  void read(ModulateBackwardParams& p) { (*this)(p.d_styles, p.d_weight, p.squares, p.pull, p.forward); }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }
   void read(ScaleRule& r) { (*this)(r.scale); }

@@ -4,12 +4,12 @@
 #include "modulate/modulate.h"
 
 #include "common/dynamic.cuh"
-#include "common/reduce.cuh"
+#include "modulate/rows.cuh"
 
 namespace fusedops {
 inline namespace modulation {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kModulateThreads;
 
 // Stores factor * row[i, tap] for this thread's inputs. `row` is null for an output channel that is padding.
 template <class T>
@@ -48,42 +48,26 @@ __global__ void __launch_bounds__(kThreads) modulate_kernel(const ModulateParams
   const int o = blockIdx.x, taps = p.size * p.size, lane = threadIdx.x % kWarp;
   const float* const row = o < p.outputs ? p.weight + int64_t{o} * p.inputs * taps : nullptr;
   float* const squares = reinterpret_cast<float*>(shared_memory() + kReduceBytes<float, 1>);
-  float total[1] = {};
-  for (int i = threadIdx.x; i < p.inputs; i += kThreads) {
-    float sum = 0;
-#pragma unroll 9
-    for (int tap = 0; row && tap < taps; ++tap) sum += row[i * taps + tap] * row[i * taps + tap];
-    total[0] += squares[i] = sum;
-  }
-  reduce(total, kThreads);  // Its barriers also publish `squares`.
-  const float norm = total[0] > 0 ? sqrtf(total[0]) : 1.f;
+  const float norm = measure_row(p, row, squares);
   if (p.arrangement != Arrangement::kPerImage)
     with_storage<float>(p.dtype, [&](auto element) { store_shared<decltype(element)>(p, row, 1 / norm); });
 
-  const float gain = p.gain * p.weight_gain * (p.input_gain ? *p.input_gain : 1.f);
 #pragma unroll 1
   for (int64_t n = threadIdx.x / kWarp; n < p.batch; n += kThreads / kWarp) {
     const float* const styles = p.styles + n * p.inputs;
-    float sum[1] = {}, largest[1] = {};
-#pragma unroll 4
-    for (int i = lane; i < p.inputs; i += kWarp)
-      sum[0] += styles[i] * styles[i] * squares[i], largest[0] = fmaxf(largest[0], fabsf(styles[i]));
-    reduce_warp(sum);
-    reduce_warp(largest, Largest{});
-    const float scale = p.demodulate ? gain / sqrtf(sum[0] * p.weight_gain * p.weight_gain + p.eps) : gain;
-    const float reach = largest[0] > 0 ? largest[0] : 1.f;
+    const Styled image = measure_image(p, styles, squares);
     if (p.arrangement == Arrangement::kPerImage) {
 #pragma unroll 4
       for (int i = lane; i < p.padded_inputs; i += kWarp) {
         store_any(p.weights, p.dtype, (n * p.padded_outputs + o) * p.padded_inputs + i,
-                  row && i < p.inputs ? row[i] * styles[i] * scale : 0.f);
+                  row && i < p.inputs ? row[i] * styles[i] * image.scale : 0.f);
       }
       continue;
     }
-    if (lane == 0) p.scales[n * p.padded_outputs + o] = row ? scale * reach * norm : 0.f;
+    if (lane == 0) p.scales[n * p.padded_outputs + o] = row ? image.scale * image.reach * norm : 0.f;
     if (n % p.padded_outputs != o) continue;
     for (int i = lane; i < p.padded_inputs; i += kWarp)
-      p.unit_styles[n * p.padded_inputs + i] = i < p.inputs ? styles[i] / reach : 0.f;
+      p.unit_styles[n * p.padded_inputs + i] = i < p.inputs ? styles[i] / image.reach : 0.f;
   }
 }
 

@@ -35,6 +35,14 @@ struct ModulateParams {
   float weight_gain, eps, gain;
 };
 
+// For the arrangement kShared. backward.cu has the formulas.
+struct ModulateBackwardParams {
+  float *d_styles, *d_weight;  // Laid out as `styles` and `weight`. d_weight may be null.
+  float *squares, *pull;       // Scratch: [outputs, inputs] and [batch, outputs].
+  ModulateParams forward;      // Its three results stand for their gradients, and are read. A null one is all zeros.
+};
+
 Status modulate(const ModulateParams& params, Stream stream);
+Status modulate_backward(const ModulateBackwardParams& params, Stream stream);
 
 }  // namespace fusedops

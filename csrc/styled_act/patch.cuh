@@ -99,4 +99,29 @@ __device__ __forceinline__ void load_group(const float* row, int channel, int co
   for (int c = 0; c < kGroup; ++c) values[c] = channel + c < count ? row[channel + c] : 0.f;
 }
 
+// The same for an image's row of factors. Without data they are ones.
+__device__ __forceinline__ void load_factors(const Factors& factors, const Place& at, int count,
+                                             float (&values)[kGroup]) {
+#pragma unroll
+  for (float& value : values) value = 1;
+  if (factors.data) load_group(factors.data + int64_t{at.n} * factors.pitch, at.channel, count, values);
+}
+
+__device__ __forceinline__ void load_quad(const float* from, float (&values)[kQuad]) {
+  unpack<float>(load_read_only(reinterpret_cast<const Pack*>(from)), values);
+}
+
+// Sets the channels from `count` on to zero.
+__device__ __forceinline__ void clear_padding(const Place& at, int count, Patch& patch) {
+  if (at.channel + kGroup <= count) return;
+#pragma unroll
+  for (int i = 0; i < kQuad * kGroup; ++i) {
+    if (at.channel + i % kGroup >= count) patch[i / kGroup][i % kGroup] = 0;
+  }
+}
+
+__device__ __forceinline__ float clamped(float value, float limit, bool keep_nan) {
+  return keep_nan && value != value ? value : fminf(fmaxf(value, -limit), limit);
+}
+
 }  // namespace fusedops

@@ -10,7 +10,7 @@
 namespace fusedops {
 inline namespace styled {
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp, kMaxPlanes = 3;
+constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kTaps = 4;
 
 // A block's number is [n, down, across, slice]. With a blur, a block's warps take the same columns of neighbouring
@@ -20,10 +20,6 @@ struct Job {
   Divider slices, across, down;
   int team_bits, groups;
 };
-
-__device__ __forceinline__ float clamped(float value, float limit, bool keep_nan) {
-  return keep_nan && value != value ? value : fminf(fmaxf(value, -limit), limit);
-}
 
 template <class T>
 __device__ __forceinline__ void load_blurred(const StyledActParams& p, const Place& at, int row, int column,
@@ -61,9 +57,7 @@ __device__ __forceinline__ void load_blurred(const StyledActParams& p, const Pla
 __device__ __forceinline__ void activate(const StyledActParams& p, const Place& at, const float (&noise)[kQuad],
                                          Patch& patch) {
   float scales[kGroup], bias[kGroup] = {};
-#pragma unroll
-  for (float& scale : scales) scale = 1;
-  if (p.scales.data) load_group(p.scales.data + int64_t{at.n} * p.scales.pitch, at.channel, p.channels, scales);
+  load_factors(p.scales, at, p.channels, scales);
   if (p.bias) load_group(p.bias, at.channel, p.channels, bias);
 #pragma unroll
   for (int i = 0; i < kQuad * kGroup; ++i) {
@@ -110,7 +104,7 @@ __device__ __forceinline__ void finish_rgb(const StyledActParams& p, const Place
   if (!real || k >= p.rgb.planes) return;
   const int64_t index = (int64_t{at.n} * p.rgb.planes + k) * at.pixels + at.pixel;
   float skip[kQuad] = {}, image[kQuad];
-  if (p.rgb.skip) unpack<float>(load_read_only(reinterpret_cast<const Pack*>(p.rgb.skip + index)), skip);
+  if (p.rgb.skip) load_quad(p.rgb.skip + index, skip);
   const float bias = p.rgb.bias ? p.rgb.bias[k] : 0.f;
 #pragma unroll
   for (int q = 0; q < kQuad; ++q) {
@@ -133,9 +127,7 @@ __global__ void __launch_bounds__(kThreads, kBlur && sizeof(T) == 4 ? 2 : 3) sty
   at.pixel = row * p.width + column;
 
   float noise[kQuad] = {}, sums[kMaxPlanes][kQuad] = {};
-  if (real && p.noise.data)
-    unpack<float>(
-        load_read_only(reinterpret_cast<const Pack*>(p.noise.data + int64_t{at.n} * p.noise.pitch + at.pixel)), noise);
+  if (real && p.noise.data) load_quad(p.noise.data + int64_t{at.n} * p.noise.pitch + at.pixel, noise);
   const float strength = p.noise_strength ? *p.noise_strength : 1.f;
 #pragma unroll 1
   for (int group = slice * team + member; real && group < job.groups; group += job.slices.divisor * team) {
@@ -146,12 +138,7 @@ __global__ void __launch_bounds__(kThreads, kBlur && sizeof(T) == 4 ? 2 : 3) sty
       const float scaled[kQuad] = {noise[0] * strength, noise[1] * strength, noise[2] * strength, noise[3] * strength};
       activate(p, at, scaled, patch);
     }
-    if (at.channel + kGroup > p.channels) {
-#pragma unroll
-      for (int i = 0; i < kQuad * kGroup; ++i) {
-        if (at.channel + i % kGroup >= p.channels) patch[i / kGroup][i % kGroup] = 0;
-      }
-    }
+    clear_padding(at, p.channels, patch);
     if (kRgb) add_to_rgb(p, at, patch, sums);
     if (!p.y.data || at.channel >= p.y.channels) continue;
     if (p.styles.data) {

@@ -24,10 +24,12 @@ struct Factors {
   int pitch;
 };
 
+constexpr int kMaxPlanes = 3;
+
 struct ToRgb {
   float* image;  // [N, planes, height, width], like `skip`. Both are 16-byte aligned.
   const float *weight, *styles, *bias, *skip;
-  int planes;  // At most 3.
+  int planes;  // At most kMaxPlanes.
   float gain, clamp;
 };
 
@@ -48,6 +50,19 @@ struct StyledActParams {
   ToRgb rgb;
 };
 
+// With du the gradient of lrelu's argument, dx = du * scales. The other gradients follow from these rows of sums over
+// an image's pixels, for each channel: du * x, dy * v, du, du * noise, and with toRGB three more, d_image[k] * v. The
+// pixels are shared out among `parts`, and the channels among `slices` of 32. The caller adds up the shares.
+struct StyledActBackwardParams {
+  void* dx;        // Like forward.x.
+  float* sums;     // [N, parts, rows, 32 * slices]
+  float* d_noise;  // Null, or [N, slices, height, width].
+  int parts, slices;
+  // Its y and rgb.image stand for their gradients, and are read. It has no blur, and toRGB has no bias, clamp or skip.
+  StyledActParams forward;
+};
+
 Status styled_act(const StyledActParams& params, Stream stream);
+Status styled_act_backward(const StyledActBackwardParams& params, Stream stream);
 
 }  // namespace fusedops

@@ -6,7 +6,7 @@ import ast
 from typing import Any, Iterator
 
 from fusedops.dropin import acceleration
-from fusedops.networks import digests
+from fusedops.networks import digests, switch
 
 
 def methods_in(tree: ast.AST) -> Iterator[dict[str, Any]]:
@@ -18,4 +18,5 @@ def methods_in(tree: ast.AST) -> Iterator[dict[str, Any]]:
             continue  # NVIDIA's only calls the mapping and the synthesis, so it may be anything.
         reason = "it differs from every version that fusedops knows" if form is None else ""
         reason = reason or ("" if acceleration.is_on() else f"{acceleration.SWITCH} is off")
+        reason = reason or (switch.IS_OFF if switch.is_needed_for(form or "") and not switch.is_on() else "")
         yield {"name": name, "line": node.lineno, "accelerated": not reason, "reason": reason}

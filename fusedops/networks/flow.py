@@ -11,11 +11,15 @@ from typing import Any, Callable, Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedops.networks import log
+from fusedops.networks import log, modes
 from fusedops.networks.recognition import form_of_module
 from fusedops.ops import modulated_conv2d, styled_act
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import Activation, Output, ToRgb
+from fusedops.ops.training import convolution as plain
+from fusedops.ops.training import modulate as trained_modulate
+from fusedops.ops.training import styled_act as trained_pass
+from fusedops.ops.upfirdn2d import upfirdn2d
 
 Step = Callable[..., Any]
 
@@ -28,6 +32,7 @@ class AsWritten(str):
 
 
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
+UNKNOWN_PART = AsWritten("one of its layers is unknown, or has a hook")
 NO_TENSOR_CORES = AsWritten("its convolution cannot use tensor cores; in float32 they need TF32")
 
 
@@ -36,6 +41,18 @@ class Convolution(NamedTuple):
     channels: int
     padding: int
     blur: Tensor | None
+
+
+def _convolve_plainly(
+    x: Tensor, shared: modulated_conv2d.Shared, channels: int, padding: int, blur: Tensor | None
+) -> tuple[Tensor, Activation]:
+    """As `modulated_conv2d.convolve`, for weights in no special arrangement."""
+    rules = modes.current().rules
+    if blur is None:
+        y = plain.conv2d(x, shared.weights, 1, padding, rules)
+    else:
+        y = upfirdn2d(plain.upsampling_conv2d(x, shared.weights, rules), blur, padding=1)
+    return y, Activation(channels, shared.scales)
 
 
 class Features:
@@ -49,7 +66,8 @@ class Features:
 
     def write(self, out: Output | None) -> Any:
         image, self.image = self.image, None
-        y, rgb = styled_act.evaluate(self.x, self.act, out, None if image is None else image.rgb)
+        evaluate = trained_pass.evaluate if modes.current().learns else styled_act.evaluate
+        y, rgb = evaluate(self.x, self.act, out, None if image is None else image.rgb)
         if image is not None:
             image.finished, image.source = rgb, None
         return y
@@ -62,6 +80,8 @@ class Features:
         return self.x
 
     def prepare(self, m: Modulation, dtype: torch.dtype, padding: int, blur: Tensor | None) -> Convolution:
+        if not modes.current().is_arranged(dtype):
+            return Convolution(trained_modulate.share(m, dtype), m.weight.shape[0], padding, blur)
         arrangement = modulated_conv2d.arrangement_for(m, dtype, self.shape[3], padding, blur is not None)
         return Convolution(modulated_conv2d.share(m, dtype, arrangement), m.weight.shape[0], padding, blur)
 
@@ -69,7 +89,8 @@ class Features:
         """`act` are further fields of the result's Activation. These features cannot be used again."""
         x = self.write(modulated_conv2d.input_for(convolution.shared))
         del self.x  # The caller still refers to this object, and the convolution needs the memory.
-        y, pending = modulated_conv2d.convolve(x, *convolution)
+        convolve = modulated_conv2d.convolve if modes.current().is_arranged(x.dtype) else _convolve_plainly
+        y, pending = convolve(x, *convolution)
         return Features(y, pending._replace(**act))
 
 
@@ -115,7 +136,7 @@ def is_weight(weight: Tensor) -> bool:
 
 
 def is_fast(weight: Tensor, dtype: torch.dtype) -> bool:
-    return modulated_conv2d.has_tensor_cores(weight.device, dtype)
+    return modulated_conv2d.has_tensor_cores(weight.device, dtype) or modes.current().rules.splits
 
 
 def is_to_rgb(weight: Tensor) -> bool:

@@ -15,14 +15,35 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._compat import is_autocasting, is_dynamo_tracing
-from fusedops.networks import dense, digests, flow, graphs, log, recognition, rosinality, stylegan2, stylegan3
+from fusedops.networks import (
+    dense,
+    digests,
+    discriminators,
+    flow,
+    graphs,
+    log,
+    modes,
+    recognition,
+    rosinality,
+    stylegan2,
+    stylegan3,
+    switch,
+)
 from fusedops.networks.flow import AsWritten
 from fusedops.ops.routes import Way, needs_gradient, route
+from fusedops.ops.training.convolution import Rules
 
-_STEPS: dict[str, flow.Step] = {**dense.STEPS, **stylegan2.STEPS, **stylegan3.STEPS, **rosinality.STEPS}
+_STEPS: dict[str, flow.Step] = {
+    **dense.STEPS,
+    **stylegan2.STEPS,
+    **stylegan3.STEPS,
+    **rosinality.STEPS,
+    **discriminators.STEPS,
+}
 # Methods that run as written, on a flow.Chain or on `self`, and may be replayed as a CUDA graph.
 _CHAINS = ("stylegan2.synthesis", "stylegan3.synthesis", "rosinality.generator")
 _MAPPINGS = ("stylegan2.mapping", "stylegan3.mapping")
+_DISCRIMINATOR = "discriminator.network"  # It runs on a flow.Chain too.
 
 _everywhere = False
 # By their ids, the modules and parameters of the networks that `include` was given.
@@ -41,18 +62,35 @@ def _is_trained(module: Any) -> bool:
     return False
 
 
-def _obstacle(function: Any, owner: Any, tensors: list[Tensor]) -> str | None:
+def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> str | None:
     if not tensors or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
         return "its inputs are not plain tensors"
-    if torch.is_grad_enabled() and (needs_gradient(tensors) or (isinstance(owner, nn.Module) and _is_trained(owner))):
-        graphs.release()  # Training needs the memory.
-        return "a gradient is needed"
+    if (learns or switch.is_needed_for(form)) and modes.training_obstacle():
+        return (
+            f"{'a gradient is needed' if learns else 'it belongs to a discriminator'}, and {modes.training_obstacle()}"
+        )
     way, reason, _ = route(tensors[:1])
     if way is not Way.KERNEL:
         return reason
     if is_autocasting():
         return "autocast is on"
     return None if recognition.form_of(function) else "a function that it calls is unknown"
+
+
+def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if form in _STEPS:
+        return flow.finish(_STEPS[form](*arguments, **options))
+    owner, *given = arguments
+    steps = discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
+    stand_in = owner if form in _MAPPINGS else flow.Chain(owner, steps)
+
+    def run(*values: Any, **named: Any) -> Any:
+        return flow.finish(function(stand_in, *values, **named))
+
+    repeats = form != "rosinality.generator" or rosinality.repeats(*given, **options)
+    if repeats and form != _DISCRIMINATOR and not modes.current().learns:
+        return graphs.call(owner, run, tuple(given), options)
+    return run(*given, **options)
 
 
 def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -63,19 +101,20 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
     owner: Any = arguments[0] if is_method else options.get("weight", options.get("w", (*arguments, None, None)[1]))
     if not (_everywhere or id(owner) in _included):
         return flow.OTHER_ARGUMENTS
-    obstacle = _obstacle(function, owner, graphs.tensors_in((arguments, options)))
+    tensors = graphs.tensors_in((arguments, options))
+    learns = torch.is_grad_enabled() and (needs_gradient(tensors) or (is_method and _is_trained(owner)))
+    if learns:
+        graphs.release()  # Training needs the memory.
+    obstacle = _obstacle(function, form, tensors, learns)
     if obstacle is not None:
         result = AsWritten(obstacle)
-    elif form in _STEPS:
-        result = flow.finish(_STEPS[form](*arguments, **options))
+    elif modes.training_obstacle():
+        result = _fused(function, form, arguments, options)
     else:
-        stand_in = flow.Chain(owner, _STEPS) if form in _CHAINS else owner
-
-        def run(*given: Any, **named: Any) -> Any:
-            return flow.finish(function(stand_in, *given, **named))
-
-        repeats = form != "rosinality.generator" or rosinality.repeats(*arguments[1:], **options)
-        result = graphs.call(owner, run, arguments[1:], options) if repeats else run(*arguments[1:], **options)
+        is_network = form in (*_CHAINS, _DISCRIMINATOR)  # Only a whole network knows whether it is mixed-precision.
+        splits = modes.may_split(owner, options, tensors[0]) if is_network else modes.current().rules.splits
+        with modes.within(modes.Mode(learns, Rules(splits, modes.gradfix_in(recognition.identify(function)[1])))):
+            result = _fused(function, form, arguments, options)
     if log.IS_ON:
         verdict = f"runs as written: {result}" if isinstance(result, AsWritten) else "is accelerated"
         log.note(recognition.unwrapped(function), verdict)
@@ -84,7 +123,7 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
 
 def _wrapped(function: Any) -> Any:
     form, _ = recognition.identify(function)
-    if function in recognition.originals or form is None or form not in (*_STEPS, *_CHAINS, *_MAPPINGS):
+    if function in recognition.originals or form is None or form not in (*_STEPS, *_CHAINS, *_MAPPINGS, _DISCRIMINATOR):
         return function
     known = form
 

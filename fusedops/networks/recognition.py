@@ -22,6 +22,7 @@ from fusedops.networks import digests, log
 
 # The globals that each form calls, and that its fused form stands in for.
 _CALLS = {
+    "discriminator.nvidia_layer": ("conv2d_resample.conv2d_resample", "bias_act.bias_act"),
     "nvidia.dense": ("bias_act.bias_act",),
     "nvidia.resampling": ("_conv2d_wrapper", "upfirdn2d.upfirdn2d"),
     "nvidia.upsampling": ("upfirdn2d",),
@@ -120,7 +121,10 @@ def form_of(function: Any) -> str | None:
     return form
 
 
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_forward{kind}_hooks", ()) for kind in ("", "_pre")]
+_GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks", ())
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -129,6 +133,8 @@ def is_observed(module: nn.Module) -> bool:
     return bool(
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state.get("_backward_pre_hooks")
         or "forward" in state
         or state.get("_compiled_call_impl")
         or type(module).__call__ is not nn.Module.__call__
@@ -140,4 +146,5 @@ def form_of_module(module: Any) -> str | None:
     """The form of a module that may be fused with its neighbours, and so never be called."""
     if not isinstance(module, nn.Module) or is_observed(module):
         return None
-    return form_of(type(module).forward)
+    method = type(module).forward
+    return "sequence" if method is nn.Sequential.forward else form_of(method)

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from fusedops.networks import flow
 from fusedops.networks.capture import ahead
-from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features, Image
+from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features, Image
 from fusedops.networks.recognition import form_of_module
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import ToRgb
-
-_UNKNOWN_PART = AsWritten("one of its layers is unknown, or has a hook")
 
 
 def _fits(conv: Any, x: Features | Tensor) -> bool:
@@ -52,7 +50,7 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
     conv, activate = self.conv, self.activate
     forms = [form_of_module(part) for part in (conv, self.noise, activate)]
     if forms != ["rosinality.convolution", "rosinality.noise", "rosinality.activation"]:
-        return _UNKNOWN_PART
+        return UNKNOWN_PART
     if not flow.is_fast(conv.weight, torch.float32):
         return flow.NO_TENSOR_CORES
     if not _fits(conv, input) or self.noise.weight.numel() != 1:
@@ -76,7 +74,7 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
 def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None) -> Image | AsWritten:
     conv = self.conv
     if form_of_module(conv) != "rosinality.convolution":
-        return _UNKNOWN_PART
+        return UNKNOWN_PART
     if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
         return OTHER_ARGUMENTS
     weight, styles = conv.weight[0].flatten(1), ahead(lambda: _styles(conv, input, style))

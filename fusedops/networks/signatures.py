@@ -44,7 +44,7 @@ def _add_module(module: nn.Module, known: dict[type, bool], parts: list[Any]) ->
     for child in state["_modules"].values():
         if child is not None and (is_observed(child) or not _add_module(child, known, parts)):
             return False
-    return known[kind]
+    return known[kind] and not state["training"]
 
 
 def _add_argument(value: Any, parts: list[Any]) -> bool:
@@ -69,6 +69,6 @@ def _switches() -> tuple[Any, ...]:
 def of_call(network: nn.Module, given: Any, tensors: list[Tensor]) -> tuple[Any, ...] | None:
     """None if a graph could not repeat the call: the network may change itself, or runs code that we do not know."""
     parts: list[Any] = [_switches()]
-    if network.training or any(tensor.device != tensors[0].device for tensor in tensors):
+    if any(tensor.device != tensors[0].device for tensor in tensors):
         return None
     return tuple(parts) if _add_argument(given, parts) and _add_module(network, {}, parts) else None

@@ -132,7 +132,7 @@ def block(
     if any(form_of_module(child) != "stylegan2.layer" for child in layers) or (
         rgb is not None and form_of_module(rgb) != "stylegan2.to_rgb"
     ):
-        return AsWritten("one of its layers is unknown, or has a hook")
+        return flow.UNKNOWN_PART
     half = (self.resolution // 2,) * 2
     if (
         others

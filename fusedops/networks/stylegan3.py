@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.networks import flow
+from fusedops.networks import flow, modes
 from fusedops.networks.capture import ahead
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import Activation
+from fusedops.ops.training.gradients import recomputed
 
 
 def _is_product(weight: Tensor, dtype: torch.dtype, padding: int) -> bool:
@@ -68,6 +69,31 @@ def _product(layer: Any, x: Tensor, w: Tensor) -> Tensor:
     return modulated_conv2d.multiply(x, weights)
 
 
+def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor:
+    """The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu."""
+    mode, padding = modes.current(), layer.weight.shape[-1] - 1
+    if not mode.learns:
+        return x.convolve(
+            ahead(lambda: x.prepare(_modulation(layer, w), dtype, padding, None)), bias=layer.bias
+        ).tensor()
+    m, act = _modulation(layer, w), x.act
+
+    def compute(image: Tensor, weight: Tensor, styles: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor]:
+        source, own = Features(image, act, True), m._replace(weight=weight, styles=styles, input_gain=gain)
+        with modes.within(mode._replace(learns=torch.is_grad_enabled())):
+            return (source.convolve(source.prepare(own, dtype, padding, None), bias=bias).tensor(),)
+
+    # The author's layer keeps only its input. Keeping the convolution's input and result too would triple that.
+    (y,) = recomputed(compute, compute, x.x, m.weight, m.styles, m.input_gain, layer.bias)
+    assert y is not None
+    return y
+
+
+def _update_magnitude(layer: Any, x: Tensor) -> None:
+    square = torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel()
+    layer.magnitude_ema.copy_(square.lerp(layer.magnitude_ema, layer.magnitude_ema_beta))
+
+
 def layer(
     self: Any,
     x: Features | Tensor,
@@ -76,7 +102,8 @@ def layer(
     force_fp32: bool = False,
     update_emas: bool = False,
 ) -> Features | Tensor | AsWritten:
-    if update_emas:
+    # A layer in eval() mode may be in a CUDA graph, which reads the average on a branch of its own.
+    if update_emas and (modes.training_obstacle() or not self.training):
         return AsWritten("it is asked to update its moving average")
     outputs, inputs, size, _ = self.weight.shape
     if not (
@@ -90,19 +117,21 @@ def layer(
     if not flow.is_fast(self.weight, dtype):
         return flow.NO_TENSOR_CORES
     source = flow.features(x)
-    if _is_product(self.weight, dtype, size - 1):
-        y = _product(self, source.x, w)
-    else:  # The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu.
-        prepared = ahead(lambda: source.prepare(_modulation(self, w), dtype, size - 1, None))
-        y = source.convolve(prepared, bias=self.bias).tensor()
+    if update_emas:
+        _update_magnitude(self, source.x[:, :inputs])
+    y = _product(self, source.x, w) if _is_product(self.weight, dtype, size - 1) else _convolved(self, source, w, dtype)
     gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
     operands = (y, self.up_filter, self.down_filter, None)
     numbers = {"up": self.up_factor, "down": self.down_factor, "padding": self.padding, "clamp": self.conv_clamp}
-    if needs_gradient(operands):  # A hook on the affine layer has brought one in.
+    settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)._replace(
+        keep_nan=False
+    )
+    if needs_gradient(operands[1:]):  # The kernels have no gradient for a filter.
         y = filtered_lrelu.filtered_lrelu(*operands, gain=gain, slope=slope, **numbers)
+    elif needs_gradient([y]):
+        y = filtered_lrelu.recorded(*operands, settings)
     else:
-        settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)
-        y, _ = filtered_lrelu.evaluate(*operands, None, False, settings._replace(keep_nan=False))
+        y, _ = filtered_lrelu.evaluate(*operands, None, False, settings)
     result = Features(y, Activation(outputs), True)
     return result.tensor() if self.is_torgb else result
 

@@ -46,6 +46,11 @@ def check_memory(x: torch.Tensor, name: str) -> None:
     check_storage(x, name)
 
 
+def aligned(x: torch.Tensor, layout: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+    """x, or a copy of it, that is dense in this layout and starts at a multiple of 16 bytes."""
+    return x if x.is_contiguous(memory_format=layout) and x.data_ptr() % 16 == 0 else x.clone(memory_format=layout)
+
+
 def extent(x: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))

@@ -267,7 +267,7 @@ _OP = dispatch.Op(
     with_autograd=bare_apply(_BiasAct),
 )
 evaluate: Callable[..., Results] = dispatch.kernel_entry(_OP)
-_dispatch = dispatch.public_entry(_OP)
+apply_formula = dispatch.public_entry(_OP)
 
 
 def make_formula(act: str, alpha: float | None, gain: float | None, clamp: float | None) -> Formula:
@@ -314,7 +314,7 @@ def bias_act(
     if b is None and _is_identity(formula) and impl in ("cuda", "ref"):
         check_input(x)
         return x
-    return _dispatch(impl, x, b, dim, formula)
+    return apply_formula(impl, x, b, dim, formula)
 
 
 def fused_leaky_relu(

@@ -246,7 +246,7 @@ class _FilteredLrelu(torch.autograd.Function):
 _apply = bare_apply(_FilteredLrelu)
 
 
-def _recorded(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
+def recorded(x: Tensor, fu: Tensor | None, fd: Tensor | None, b: Tensor | None, s: Settings) -> Tensor:
     y: Tensor = _apply(x, b, fu, fd, None, s)
     return y
 
@@ -281,7 +281,7 @@ _OP = dispatch.Op(
     public_operands="Tensor x, Tensor? fu, Tensor? fd, Tensor? b",
     prepare=_prepare,
     for_kernel=lambda x, fu, fd, b, s: (x, fu, fd, b, None, False, s),
-    with_autograd=_recorded,
+    with_autograd=recorded,
     filters=slice(1, 3),
 )
 evaluate: Callable[..., Results] = dispatch.kernel_entry(_OP)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from fusedops._compat import tf32_switches, without_autocast
 from fusedops.ops import styled_act
 from fusedops.ops.arguments import ArgumentError, IntOrInts, as_filter, as_parameter, check_image, parse_factor, widen
 from fusedops.ops.conv2d_resample import conv2d_resample
-from fusedops.ops.routes import takes_kernel
+from fusedops.ops.routes import needs_gradient, takes_kernel
 from fusedops.ops.styled_act import GROUP, Activation, Output, are_plain_floats, as_operand
 from fusedops.ops.upfirdn2d import is_channels_last
 
@@ -113,30 +113,35 @@ def arrangement_for(m: Modulation, dtype: torch.dtype, width: int, padding: int,
     return Arrangement.PAIRS if size == 3 and width % 2 == 0 and outputs <= most else Arrangement.SHARED
 
 
-def _has_kernel(m: Modulation) -> bool:
+def fits(m: Modulation) -> bool:
     outputs, inputs, size, _ = m.weight.shape
     shapes = [(m.weight, (outputs, inputs, size, size)), (m.styles, (m.styles.shape[0], inputs)), (m.input_gain, ())]
-    return (
-        takes_kernel(m)
-        and are_plain_floats(m.weight, shapes)
-        and inputs <= _MAX_INPUTS
-        and m.weight.numel() * m.styles.numel() > 0
-    )
+    return are_plain_floats(m.weight, shapes) and inputs <= _MAX_INPUTS and m.weight.numel() * m.styles.numel() > 0
 
 
-def _launch(m: Modulation, made: Shared | tuple[Tensor, None, None], padded: tuple[int, int], arrangement: int) -> None:
+def _has_kernel(m: Modulation) -> bool:
+    return takes_kernel(m) and fits(m)
+
+
+def padded_sizes(m: Modulation) -> tuple[int, int]:
+    """The outputs and inputs of a `Shared`."""
+    return _padded(m.weight.shape[0]), _padded(m.weight.shape[1])
+
+
+def fields(
+    m: Modulation, made: Sequence[Tensor | None], dtype: torch.dtype, padded: tuple[int, int], arrangement: int
+) -> tuple[object, ...]:
+    """ModulateParams of csrc/modulate/modulate.h. `made` is in the order of `Shared`."""
     weights, styles, scales = made
-    _native.launch(
-        "modulate",
-        weights,
-        *(weights, _native.DTYPES[weights.dtype], scales, styles, m.weight, m.styles, m.input_gain),
+    return (
+        *(weights, _native.DTYPES[dtype], scales, styles, m.weight, m.styles, m.input_gain),
         *(m.styles.shape[0], *m.weight.shape[:3], *padded, arrangement, m.demodulate, m.weight_gain, m.eps, m.gain),
     )
 
 
 def share(m: Modulation, dtype: torch.dtype, arrangement: Arrangement = Arrangement.SHARED) -> Shared:
     batch, (outputs, inputs, size, _) = m.styles.shape[0], m.weight.shape
-    rows, columns = _padded(outputs), _padded(inputs)
+    rows, columns = padded_sizes(m)
     if not _has_kernel(m):
         weights, styles, scales = _factored(m)
         weights = functional.pad(weights, [0, 0, 0, 0, 0, columns - inputs, 0, rows - outputs])
@@ -148,7 +153,7 @@ def share(m: Modulation, dtype: torch.dtype, arrangement: Arrangement = Arrangem
     shape = (copies * rows, columns, *taps)
     weights = torch.empty(shape, dtype=dtype, device=m.weight.device, memory_format=torch.channels_last)
     made = Shared(weights, m.styles.new_empty((batch, columns)), m.styles.new_empty((batch, rows)))
-    _launch(m, made, (rows, columns), arrangement)
+    _native.launch("modulate", weights, *fields(m, made, dtype, (rows, columns), arrangement))
     return made
 
 
@@ -196,8 +201,26 @@ def per_image(m: Modulation, dtype: torch.dtype, spare: int = 0, pad_outputs: bo
         weights = unit.flatten(1) * styles[:, None] * scales[:, :, None]
         return functional.pad(weights, [0, columns - inputs, 0, rows - outputs]).to(dtype)
     weights = m.styles.new_empty((m.styles.shape[0], rows, columns), dtype=dtype)
-    _launch(m, (weights, None, None), (rows, columns), Arrangement.PER_IMAGE)
+    _native.launch(
+        "modulate", weights, *fields(m, (weights, None, None), dtype, (rows, columns), Arrangement.PER_IMAGE)
+    )
     return weights
+
+
+class _Products(torch.autograd.Function):
+    """torch.bmm. The weights' gradient is a small result of very long sums, which would be only a few blocks of work as
+    a batch. So each image gets a product of its own, whose sums cuBLAS may split."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, x)
+        return torch.bmm(weights, x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        weights, x = ctx.saved_tensors
+        d_weights = torch.stack([gradient @ image.t() for gradient, image in zip(dy, x)])
+        return d_weights, torch.bmm(weights.transpose(1, 2), dy) if ctx.needs_input_grad[1] else None
 
 
 def multiply(x: Tensor, weights: Tensor) -> Tensor:
@@ -205,7 +228,9 @@ def multiply(x: Tensor, weights: Tensor) -> Tensor:
     batch, channels, height, width = x.shape
     if channels != weights.shape[2]:
         x = functional.pad(x, [0, 0, 0, 0, 0, weights.shape[2] - channels])
-    return torch.bmm(weights, x.flatten(2)).view(batch, -1, height, width)
+    product = _Products.apply if needs_gradient([weights]) else torch.bmm
+    y: Tensor = product(weights, x.flatten(2))
+    return y.view(batch, -1, height, width)
 
 
 def _in_three_passes(x: Tensor, m: Modulation, padding: int, blur: Tensor | None) -> Tensor:

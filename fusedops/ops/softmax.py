@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops.ops.arguments import ArgumentError, ArgumentTypeError, check_input, check_memory
+from fusedops.ops.arguments import ArgumentError, ArgumentTypeError, aligned, check_input, check_memory
 from fusedops.ops.routes import takes_kernel
 
 
@@ -38,15 +38,10 @@ def backward_reference(dy: Tensor, y: Tensor, s: Settings) -> Tensor:
     return (s.scale * p * (g - (p * g).sum(3, keepdim=True))).to(y.dtype)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
-    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
-
-
 def _launch(name: str, x: Tensor, other: tuple[object, ...], s: Settings) -> Tensor:
     result = x.new_empty(x.shape)
     if x.numel():
-        _native.launch(name, x, result, _aligned(x), *other, _native.DTYPES[x.dtype], *x.shape, *s)
+        _native.launch(name, x, result, aligned(x), *other, _native.DTYPES[x.dtype], *x.shape, *s)
     return result
 
 
@@ -87,4 +82,4 @@ def backward(dy: Tensor, y: Tensor, s: Settings) -> Tensor:
     wanted, found = ((t.dtype, list(t.shape), t.device) for t in (y, dy))
     if found != wanted:
         raise ArgumentError("the gradient must be {} {} on {}, got {} {} on {}.".format(*wanted, *found))
-    return _launch("softmax_backward", dy, (_aligned(y),), s) if takes_kernel((dy, y)) else backward_reference(dy, y, s)
+    return _launch("softmax_backward", dy, (aligned(y),), s) if takes_kernel((dy, y)) else backward_reference(dy, y, s)

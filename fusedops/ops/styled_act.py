@@ -44,6 +44,10 @@ class Output(NamedTuple):
     channels_last: bool = False
     styles: Tensor | None = None  # [N, the activation's channels or more]
 
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
 
 class ToRgb(NamedTuple):
     """clamp(gain * (the activations times `styles`, through a 1 x 1 convolution) + bias) + skip, in float32."""
@@ -84,7 +88,7 @@ def composed(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None, 
     if out is not None:
         y = v if out.styles is None else v * out.styles[:, : act.channels, None, None]
         y = functional.pad(y.to(out.dtype), [0, 0, 0, 0, 0, out.channels - act.channels])
-        y = y.contiguous(memory_format=torch.channels_last if out.channels_last else torch.contiguous_format)
+        y = y.contiguous(memory_format=out.layout)
     if rgb is not None:
         with without_autocast(x):
             sums = (rgb.weight * rgb.styles[:, None] * rgb.gain).to(v.dtype) @ v.flatten(2)
@@ -104,7 +108,7 @@ def are_plain_floats(x: Tensor, shapes: Sequence[tuple[Tensor | None, tuple[int,
     return True
 
 
-def _fits(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None) -> bool:
+def fits(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None) -> bool:
     """Whether the kernel takes these tensors as they are. csrc/styled_act/styled_act.h has its conditions."""
     batch, channels, height, width = result_shape(x, act)
     styles, skip = out and out.styles, rgb and rgb.skip
@@ -136,39 +140,45 @@ def _rows(factors: Tensor | None) -> tuple[Tensor | None, int]:
     return factors, 0 if factors is None or factors.shape[0] == 1 else factors.stride(0)
 
 
-def _launch(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None) -> Results:
-    batch, channels, height, width = result_shape(x, act)
-    y = image = None
+def fields(
+    x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None, y: Tensor | None, image: Tensor | None
+) -> tuple[object, ...]:
+    """StyledActParams of csrc/styled_act/styled_act.h."""
     y_fields: tuple[object, ...] = (None, 0, 0, False)
     rgb_fields: tuple[object, ...] = (None, None, None, None, None, 0, 0.0, 0.0)
     if out is not None:
-        layout = torch.channels_last if out.channels_last else torch.contiguous_format
-        y = torch.empty((batch, out.channels, height, width), dtype=out.dtype, device=x.device, memory_format=layout)
         y_fields = (y, _native.DTYPES[out.dtype], out.channels, out.channels_last)
     if rgb is not None:
-        planes = rgb.weight.shape[0]
-        image = x.new_empty((batch, planes, height, width), dtype=torch.float32)
-        rgb_fields = (image, rgb.weight, rgb.styles, rgb.bias, rgb.skip, planes, rgb.gain, as_clamp(rgb.clamp))
+        rgb_fields = (image, rgb.weight, rgb.styles, rgb.bias, rgb.skip, len(rgb.weight), rgb.gain, as_clamp(rgb.clamp))
     blurs = act.blur is not None
-    _native.launch(
-        "styled_act",
-        x,
+    return (
         *y_fields,
         *(x, _native.DTYPES[x.dtype], x.shape[1] // (4 if blurs else 1), blurs or not x.is_contiguous()),
-        *(batch, channels, height, width, act.blur),
+        *(*result_shape(x, act), act.blur),
         *_rows(act.scales),
         *_rows(None if out is None else out.styles),
         *_rows(act.noise),
         *(act.noise_strength, act.bias, act.slope, act.gain, as_clamp(act.clamp), act.keep_nan),
         *rgb_fields,
     )
+
+
+def launch(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None) -> Results:
+    batch, _, height, width = result_shape(x, act)
+    y = image = None
+    if out is not None:
+        shape = (batch, out.channels, height, width)
+        y = torch.empty(shape, dtype=out.dtype, device=x.device, memory_format=out.layout)
+    if rgb is not None:
+        image = x.new_empty((batch, len(rgb.weight), height, width), dtype=torch.float32)
+    _native.launch("styled_act", x, *fields(x, act, out, rgb, y, image))
     return y, image
 
 
 def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None, impl: str = "cuda") -> Results:
     """One launch, unless a gradient is needed, something is tracing, or the kernel does not take the tensors."""
-    if takes_kernel((x, *act, *(out or ()), *(rgb or ())), impl) and _fits(x, act, out, rgb):
-        return _launch(x, act, out, rgb)
+    if takes_kernel((x, *act, *(out or ()), *(rgb or ())), impl) and fits(x, act, out, rgb):
+        return launch(x, act, out, rgb)
     return composed(x, act, out, rgb, impl)
 
 

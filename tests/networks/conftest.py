@@ -24,8 +24,8 @@ def _afresh(monkeypatch, fused_without_tf32):
 def build(request, monkeypatch, family):
     """Makes a network that runs as written, and a copy that is accelerated."""
 
-    def pair(device, half=False):
-        plain = families.build(family, bool(request.config.getoption("--family")), device, half)
+    def pair(device, half=False, make=families.build):
+        plain = make(family, bool(request.config.getoption("--family")), device, half)
         monkeypatch.setattr(patching, "_everywhere", False)  # A real network is imported under the drop-in.
         return plain, fusedops.accelerate(copy.deepcopy(plain))
 

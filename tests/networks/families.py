@@ -41,6 +41,27 @@ def build(name, is_real, device, half=False):
     return disturb((real if is_real else _miniature)(name, half)).to(device)
 
 
+def build_discriminator(name, is_real, device, half=False):
+    """For the images of `build`."""
+    if not is_real:
+        miniatures.register()
+        module = importlib.import_module(f"{miniatures.__name__}.{name if name == 'rosinality' else 'stylegan2'}")
+        network = module.Discriminator(*[half] * (name != "rosinality"))
+    elif name == "rosinality":
+        network = importlib.import_module("model").Discriminator(16)
+    else:
+        module = importlib.import_module("training.networks" + "_stylegan2" * (name != "ada"))
+        network = module.Discriminator(0, 32, 3, channel_max=40, num_fp16_res=2 * half, conv_clamp=256)
+    return disturb(network).to(device)
+
+
+def judge(network, images, **options):
+    if not hasattr(network, "b16"):
+        return network(images)
+    # Our miniature of StyleGAN3 draws wider than it is high.
+    return network(images if images.shape[2] == images.shape[3] else images[..., :16].contiguous(), None, **options)
+
+
 def latents(network, batch=2):
     width = getattr(network, "z_dim", None) or network.style_dim
     return torch.randn(batch, width).to(next(network.parameters()).device)

@@ -96,10 +96,13 @@ def test_a_changed_method_is_left_alone_and_the_log_says_so(tmp_path):
     assert "fusedops: SynthesisBlock.forward of network runs as written: a gradient is needed." in log
 
 
-def test_scan_says_the_same(tmp_path):
+def test_scan_says_the_same(tmp_path, monkeypatch):
     miniatures.register()
     repositories.write(tmp_path, {"a.py": SOURCE.replace("self.act_gain * gain", "gain")})
     repositories.write(tmp_path, {"other.py": "class Generator:\n    def forward(self): pass"})
+    waiting = [entry["name"] for entry in survey(tmp_path)["networks"] if "_TRAINING is not set" in entry["reason"]]
+    assert waiting == ["Conv2dLayer.forward", "DiscriminatorBlock.forward", "Discriminator.forward"]
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
     entries = survey(tmp_path)["networks"]
     assert {entry["file"] for entry in entries} == {"a.py"}
     assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisLayer.forward"]

@@ -12,6 +12,8 @@ import torch
 from fusedops import _native
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, softmax, styled_act, upfirdn2d
 from fusedops.ops.multi_tensor import apply, rules
+from fusedops.ops.training import modulate as trained_modulate
+from fusedops.ops.training import styled_act as trained_pass
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 HEADERS = [CSRC / "common/types.h", *(file for file in CSRC.glob("*/*.h") if file.stem == file.parent.name)]
@@ -160,6 +162,22 @@ def test_modulate(check):
     want = {**m._asdict(), "weights": made.weights, "dtype": 1, "scales": made.scales, "unit_styles": made.styles}
     want.update(batch=2, outputs=5, inputs=20, size=3, padded_outputs=8, padded_inputs=32, arrangement=0)
     check("ModulateParams", want)
+
+
+def test_the_backward_passes_of_the_modulated_ops(check):
+    def forward(struct):
+        return [f"forward.{name}" for name in flattened(struct)]
+
+    x, noise = torch.randn(1, 40, 32, 24, requires_grad=True), torch.randn(1, 1, 32, 24, requires_grad=True)
+    y, _ = trained_pass.evaluate(x, styled_act.Activation(40, noise=noise), styled_act.Output(x.dtype, 40))
+    dx, _ = torch.autograd.grad(y, [x, noise], y)
+    check(
+        "StyledActBackwardParams", {"dx": dx, "parts": 3, "slices": 2}, ["sums", "d_noise", *forward("StyledActParams")]
+    )
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((5, 20, 3, 3), (2, 20))]
+    made = trained_modulate.share(modulated_conv2d.Modulation(*operands), torch.float32)
+    want = dict(zip(("d_weight", "d_styles"), torch.autograd.grad(made, operands, made)))
+    check("ModulateBackwardParams", want, ["squares", "pull", *forward("ModulateParams")])
 
 
 def test_multi_tensor(check):

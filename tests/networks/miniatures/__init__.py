@@ -1,4 +1,4 @@
-"""Small generators of our own, with the class names, attributes and arguments of the three known families.
+"""Small networks of our own, with the class names, attributes and arguments of the three known families.
 
 They let the steps be tested without anyone else's code. Each follows its paper in plain PyTorch, with a convolution for
 each image. `register` gives their methods the forms of the real ones.
@@ -24,6 +24,9 @@ FORMS = {
         "ToRGBLayer.forward": "stylegan2.to_rgb",
         "SynthesisBlock.forward": "stylegan2.block",
         "SynthesisNetwork.forward": "stylegan2.synthesis",
+        "Conv2dLayer.forward": "discriminator.nvidia_layer",
+        "DiscriminatorBlock.forward": "discriminator.nvidia_block",
+        "Discriminator.forward": "discriminator.network",
     },
     "stylegan3": {
         "modulated_conv2d": "stylegan3.convolution",
@@ -42,6 +45,9 @@ FORMS = {
         "StyledConv.forward": "rosinality.layer",
         "ToRGB.forward": "rosinality.to_rgb",
         "Generator.forward": "rosinality.generator",
+        "EqualConv2d.forward": "discriminator.rosinality_convolution",
+        "ResBlock.forward": "discriminator.rosinality_block",
+        "Discriminator.forward": "discriminator.network",
     },
 }
 

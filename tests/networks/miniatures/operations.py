@@ -7,11 +7,15 @@ from torch.nn import functional
 
 import fusedops
 
-activation_funcs = {"lrelu": SimpleNamespace(def_alpha=0.3, def_gain=1.25)}  # Not the usual ones, so that it shows.
+activation_funcs = {
+    "linear": SimpleNamespace(def_alpha=0, def_gain=1),
+    "lrelu": SimpleNamespace(def_alpha=0.3, def_gain=1.25),  # Not the usual ones, so that it shows.
+}
+conv2d_gradfix = SimpleNamespace(enabled=True, weight_gradients_disabled=False)
 
 
 def bias_act(x, b, act="linear", gain=None, clamp=None):
-    entry = activation_funcs.get(act, SimpleNamespace(def_alpha=0, def_gain=1))
+    entry = activation_funcs[act]
     return fusedops.bias_act(x, b, 1, act, entry.def_alpha, entry.def_gain if gain is None else gain, clamp, "ref")
 
 

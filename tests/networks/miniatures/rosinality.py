@@ -111,3 +111,39 @@ class Generator(nn.Module):
             x = conv(x, w, noise=None if randomize_noise else getattr(self.noises, f"noise_{index}"))
             image = image if index % 2 else self.to_rgbs[index // 2](x, w, image)
         return image, None
+
+
+class EqualConv2d(nn.Module):
+    def __init__(self, inputs, outputs, size, stride):
+        super().__init__()
+        self.weight, self.bias, self.scale = parameter(outputs, inputs, size, size), None, inputs**-0.5 / size
+        self.stride, self.padding = stride, size // 2 * (stride == 1)
+
+    def forward(self, input):
+        return nn.functional.conv2d(input.contiguous(), self.weight * self.scale, self.bias, self.stride, self.padding)
+
+
+def stack(inputs, outputs, size, stride=1, activates=True):
+    blurs = [Blur() for _ in range(stride - 1)]
+    for blur in blurs:
+        blur.pad, blur.kernel = (size // 2 + 1,) * 2, low_pass()
+    return nn.Sequential(*blurs, EqualConv2d(inputs, outputs, size, stride), *[FusedLeakyReLU(outputs)] * activates)
+
+
+class ResBlock(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv1, self.conv2 = stack(inputs, inputs, 3), stack(inputs, outputs, 3, 2)
+        self.skip = stack(inputs, outputs, 1, 2, False)
+
+    def forward(self, input):
+        return (self.skip(input) + self.conv2(self.conv1(input))) * 0.5**0.5
+
+
+class Discriminator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs, self.out = nn.Sequential(stack(3, 8, 1), ResBlock(8, 13), ResBlock(13, 16)), EqualLinear(64, 1)
+
+    def forward(self, input):
+        return self.out(self.convs(input).view(len(input), -1))

@@ -53,7 +53,8 @@ class SynthesisLayer(nn.Module):
         noise = noise * self.noise_strength
         options = {"up": self.up, "padding": 1, "resample_filter": self.resample_filter, "flip_weight": self.up == 1}
         y = modulated_conv2d(x=x, weight=self.weight, styles=styles, noise=noise, **options)
-        return bias_act.bias_act(y, self.bias, self.activation, self.act_gain * gain, self.conv_clamp * gain)
+        clamp = self.conv_clamp and self.conv_clamp * gain
+        return bias_act.bias_act(y, self.bias, self.activation, self.act_gain * gain, clamp)
 
 
 class ToRGBLayer(nn.Module):
@@ -108,3 +109,49 @@ class Generator(nn.Module):
 
     def forward(self, z, c, truncation_psi=1, **options):
         return self.synthesis(self.mapping(z, c, truncation_psi), **options)
+
+
+class Conv2dLayer(nn.Module):
+    def __init__(self, inputs, outputs, size, down=1, activation="lrelu"):
+        super().__init__()
+        is_linear = activation == "linear"
+        self.weight, self.bias = parameter(outputs, inputs, size, size), None if is_linear else parameter(outputs)
+        self.register_buffer("resample_filter", low_pass())
+        vars(self).update(up=1, down=down, padding=size // 2, activation=activation, weight_gain=inputs**-0.5 / size)
+        vars(self).update(act_gain=1 if is_linear else 1.25, conv_clamp=None if is_linear else 4)
+
+    def forward(self, x, gain=1):
+        if self.down == 2:
+            x = operations.upfirdn2d(x, self.resample_filter, pad=(self.padding + 1,) * 2).contiguous()
+        weight = (self.weight * self.weight_gain).to(x.dtype)
+        y = nn.functional.conv2d(x, weight, None, self.down, self.padding * (self.down == 1))
+        clamp = self.conv_clamp and self.conv_clamp * gain
+        return bias_act.bias_act(y, self.bias, self.activation, self.act_gain * gain, clamp)
+
+
+class DiscriminatorBlock(nn.Module):
+    def __init__(self, inputs, middle, outputs, resolution, use_fp16):
+        super().__init__()
+        if not inputs:
+            self.fromrgb = Conv2dLayer(3, middle, 1)
+        self.conv0, self.conv1 = Conv2dLayer(middle, middle, 3), Conv2dLayer(middle, outputs, 3, 2)
+        self.skip = Conv2dLayer(middle, outputs, 1, 2, "linear")
+        vars(self).update(in_channels=inputs, resolution=resolution, use_fp16=use_fp16)
+        vars(self).update(architecture="resnet", channels_last=False)
+
+    def forward(self, x, img, force_fp32=False):
+        dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+        x = x.to(dtype) if self.in_channels else self.fromrgb(img.to(dtype))
+        return self.skip(x, gain=0.5**0.5) + self.conv1(self.conv0(x), gain=0.5**0.5), None
+
+
+class Discriminator(nn.Module):
+    def __init__(self, half=False):
+        super().__init__()
+        self.b16, self.b8 = DiscriminatorBlock(0, 8, 13, 16, half), DiscriminatorBlock(13, 13, 16, 8, False)
+        self.out = FullyConnectedLayer(16 * 4 * 4, 1)
+        self.b4 = nn.Flatten()
+
+    def forward(self, img, c, **options):
+        x, img = self.b16(None, img, **options)
+        return self.out(self.b4(self.b8(x, img, **options)[0]))

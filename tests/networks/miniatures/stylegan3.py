@@ -44,7 +44,7 @@ class SynthesisLayer(nn.Module):
         super().__init__()
         self.affine, self.weight = FullyConnectedLayer(16, inputs), parameter(outputs, inputs, size, size)
         self.bias, self.is_torgb, self.use_fp16, self.in_size = parameter(outputs), up == 1, use_fp16, in_size
-        self.up_factor, self.down_factor, self.conv_clamp = up, min(up, 2), 5
+        self.up_factor, self.down_factor, self.conv_clamp, self.magnitude_ema_beta = up, min(up, 2), 5, 0.75
         self.register_buffer("magnitude_ema", torch.tensor(0.7))
         for name, factor in (("up_filter", up), ("down_filter", self.down_factor)):
             taps = fusedops.setup_filter(torch.hann_window(6 * factor), separable=True)
@@ -53,6 +53,8 @@ class SynthesisLayer(nn.Module):
 
     def forward(self, x, w, noise_mode="random", force_fp32=False, update_emas=False):
         x = x.to(torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
+        if update_emas:
+            self.magnitude_ema.lerp_(x.detach().float().pow(2).mean(), 1 - self.magnitude_ema_beta)
         styles = self.affine(w) * (x.shape[1] ** -0.5 if self.is_torgb else 1)
         padding, gain = int(self.weight.shape[-1]) - 1, self.magnitude_ema.rsqrt()
         y = modulated_conv2d(x, self.weight, styles, not self.is_torgb, padding, gain)

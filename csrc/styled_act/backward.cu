@@ -1,0 +1,135 @@
+// The gradient of the pass between two convolutions. styled_act.h has the formulas, and patch.cuh the terms.
+//
+// A slice is 32 neighbouring channels. A warp takes one slice of one image: its lanes hold the slice's four groups for
+// eight quads, and move on through the image together. Each lane so keeps its channels, and their sums in registers.
+#include "common/integer.cuh"
+#include "styled_act/patch.cuh"
+
+namespace fusedops {
+inline namespace styled_backward {
+
+constexpr int kWarps = 4, kTeam = 4, kStep = kWarp / kTeam * kQuad;
+enum Row { kScales, kStyles, kBias, kStrength, kFirstPlane };
+
+// A warp's number is [n, part, slice].
+struct Job {
+  StyledActBackwardParams params;
+  Divider slices, parts;
+  int warps;
+};
+
+// What a lane needs to know of its group of channels.
+struct Channels {
+  float scales[kGroup], styles[kGroup], bias[kGroup] = {}, rgb[kMaxPlanes][kGroup] = {};
+
+  __device__ __forceinline__ Channels(const StyledActParams& p, const Place& at, int planes) {
+    load_factors(p.scales, at, p.channels, scales);
+    load_factors(p.styles, at, p.channels, styles);
+    if (p.bias) load_group(p.bias, at.channel, p.channels, bias);
+    if (!planes) return;
+    float rgb_styles[kGroup];
+    load_factors({p.rgb.styles, p.channels}, at, p.channels, rgb_styles);
+#pragma unroll
+    for (int k = 0; k < kMaxPlanes; ++k) {
+      if (k < planes) load_group(p.rgb.weight + k * p.channels, at.channel, p.channels, rgb[k]);
+#pragma unroll
+      for (int c = 0; c < kGroup; ++c) rgb[k][c] *= rgb_styles[c] * p.rgb.gain;
+    }
+  }
+};
+
+__device__ __forceinline__ void load_features(const Features& tensor, const Place& at, int channels, Patch& patch) {
+  with_storage<float>(tensor.dtype, [&](auto element) { load_patch<decltype(element)>(tensor, at, patch); });
+  clear_padding(at, channels, patch);
+}
+
+// Sums each value over the lanes whose numbers differ only in the bits from `first` up to below `end`.
+template <int kCount>
+__device__ __forceinline__ void add_across(float (&values)[kCount], int first, int end) {
+#pragma unroll 1
+  for (int distance = first; distance < end; distance *= 2) {
+#pragma unroll
+    for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+}
+
+template <bool kRgb>
+__global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(const Job job) {
+  constexpr int kPlanes = kRgb ? kMaxPlanes : 0, kRows = kFirstPlane + kPlanes;
+  const StyledActBackwardParams& b = job.params;
+  const StyledActParams& p = b.forward;
+  Place at = {static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarp), 0, 0, p.height * p.width};
+  if (at.n >= job.warps) return;
+  const int slice = job.slices.peel(at.n), part = job.parts.peel(at.n), lane = threadIdx.x % kWarp;
+  at.channel = (slice * kTeam + lane % kTeam) * kGroup;
+  const Channels own(p, at, kRgb ? p.rgb.planes : 0);
+  const float strength = p.noise_strength ? *p.noise_strength : 1.f;
+  const Features dx = {b.dx, p.x.dtype, p.x.channels, p.x.channels_last};
+
+  float sums[kRows * kGroup] = {};
+#pragma unroll 1
+  for (int first = part * kStep; first < at.pixels; first += b.parts * kStep) {
+    at.pixel = first + lane / kTeam * kQuad;
+    const bool real = at.pixel < at.pixels;
+    Patch x = {}, dy = {};
+    float noise[kQuad] = {}, d_image[kMaxPlanes][kQuad] = {}, d_noise[kQuad] = {};
+    if (real && at.channel < p.channels) {
+      if (p.noise.data) load_quad(p.noise.data + int64_t{at.n} * p.noise.pitch + at.pixel, noise);
+#pragma unroll
+      for (int k = 0; k < kPlanes; ++k) {
+        if (k < p.rgb.planes)
+          load_quad(p.rgb.image + (int64_t{at.n} * p.rgb.planes + k) * at.pixels + at.pixel, d_image[k]);
+      }
+      load_features(p.x, at, p.channels, x);
+      if (p.y.data) load_features(p.y, at, p.channels, dy);
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad * kGroup; ++i) {
+      const int q = i / kGroup, c = i % kGroup;
+      const float u = x[q][c] * own.scales[c] + own.bias[c] + noise[q] * strength;
+      const float factor = u > 0 ? p.gain : p.slope * p.gain;
+      const bool passes = p.clamp < 0 || fabsf(u * factor) < p.clamp;
+      const float v = passes ? u * factor : clamped(u * factor, p.clamp, p.keep_nan);
+      float dv = dy[q][c] * own.styles[c];
+#pragma unroll
+      for (int k = 0; k < kPlanes; ++k) {
+        dv += d_image[k][q] * own.rgb[k][c];
+        sums[(kFirstPlane + k) * kGroup + c] += d_image[k][q] * v;
+      }
+      const float du = passes ? dv * factor : 0.f;
+      sums[kScales * kGroup + c] += du * x[q][c];
+      sums[kStyles * kGroup + c] += dy[q][c] * v;
+      sums[kBias * kGroup + c] += du;
+      sums[kStrength * kGroup + c] += du * noise[q];
+      d_noise[q] += du * strength;
+      x[q][c] = du * own.scales[c];
+    }
+    if (real && at.channel < dx.channels)
+      with_storage<float>(dx.dtype, [&](auto element) { store_patch<decltype(element)>(dx, at, x); });
+    if (!b.d_noise) continue;
+    add_across(d_noise, 1, kTeam);
+    if (real && lane % kTeam == 0)
+      Run<float, kQuad>::store(b.d_noise + (int64_t{at.n} * job.slices.divisor + slice) * at.pixels + at.pixel,
+                               d_noise);
+  }
+
+  add_across(sums, kTeam, kWarp);
+  const int width = b.slices * kTeam * kGroup;
+  float* const to = b.sums + (int64_t{at.n} * b.parts + part) * kRows * width + at.channel;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (lane < kTeam) Run<float, kGroup>::store(to + row * width, sums + row * kGroup);
+  }
+}
+
+}  // namespace styled_backward
+
+Status styled_act_backward(const StyledActBackwardParams& params, Stream stream) {
+  const int64_t warps = int64_t{params.forward.batch} * params.parts * params.slices;
+  if (warps > INT32_MAX - kWarps) return kTooLarge;
+  return launch(params.forward.rgb.image ? backward_kernel<true> : backward_kernel<false>, ceil_div(warps, kWarps),
+                kWarps * kWarp, 0, stream,
+                Job{params, Divider(params.slices), Divider(params.parts), static_cast<int>(warps)});
+}
+
+}  // namespace fusedops

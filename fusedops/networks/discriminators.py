@@ -1,0 +1,172 @@
+"""Steps for NVIDIA's and rosinality's discriminators, which stay channels-last from the image to the last block."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fusedops.networks import flow, modes
+from fusedops.networks.dense import nvidia_activation
+from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features
+from fusedops.networks.recognition import form_of_module
+from fusedops.ops import bias_act
+from fusedops.ops.styled_act import GROUP, Activation, Output
+from fusedops.ops.training.convolution import conv2d
+from fusedops.ops.upfirdn2d import upfirdn2d
+
+_RESIDUAL_GAIN = math.sqrt(0.5)
+
+
+class _Layer(NamedTuple):
+    """clamp(gain * lrelu(convolution(x, weight * weight_gain) + bias)), which keeps the size or halves it."""
+
+    weight: Tensor
+    weight_gain: float
+    blur: Tensor | None  # 4 x 4. If there is one, it comes first, and the size is halved.
+    bias: Tensor | None
+    slope: float = 1.0
+    gain: float = 1.0
+    clamp: float | None = None
+
+    def times(self, factor: float) -> _Layer:
+        return self._replace(gain=self.gain * factor, clamp=self.clamp and self.clamp * factor)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _, inputs, size, _ = self.weight.shape
+        is_linear = self.bias is None and self.clamp is None and self.slope == 1
+        # Flat, so that the weight's gradient comes back contiguous.
+        weight = (self.weight.flatten() * (self.weight_gain * (self.gain if is_linear else 1))).view_as(self.weight)
+        if x.shape[1] > inputs:
+            weight = functional.pad(weight, [0, 0, 0, 0, 0, x.shape[1] - inputs])
+        stride, padding = 1, size // 2
+        if self.blur is not None:
+            stride, padding = 1 if size == 1 else 2, 0
+            x = upfirdn2d(x, self.blur, down=2 // stride, padding=size // 2 + 1)
+        y = conv2d(x, weight.to(x.dtype, memory_format=torch.channels_last), stride, padding, modes.current().rules)
+        if is_linear:
+            return y
+        # With a clamp, NVIDIA's kernels turn NaN into its lower limit.
+        formula = bias_act.make_formula("lrelu", self.slope, self.gain, self.clamp)._replace(keep_nan=False)
+        return bias_act.apply_formula("cuda", y, self.bias, 1, formula)
+
+
+class _Block(NamedTuple):
+    layers: list[_Layer]
+    skip: _Layer | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *first, last = self.layers
+        skipped = None if self.skip is None else self.skip.times(_RESIDUAL_GAIN)(x)
+        for layer in first:
+            x = layer(x)
+        return last(x) if skipped is None else skipped + last.times(_RESIDUAL_GAIN)(x)
+
+
+def _checked(layer: _Layer, padding: Any) -> _Layer | None:
+    size = layer.weight.shape[-1]
+    fits = (
+        flow.is_weight(layer.weight) and 2 * padding + 1 == size and (layer.blur is None or layer.blur.shape == (4, 4))
+    )
+    return layer if fits else None
+
+
+def _run(blocks: list[_Block], x: Features | Tensor, dtype: torch.dtype) -> Features | AsWritten:
+    weight = blocks[0].layers[0].weight
+    if not flow.is_input(x, weight, torch.float16, torch.float32):
+        return OTHER_ARGUMENTS
+    if not flow.is_fast(weight, dtype):
+        return flow.NO_TENSOR_CORES
+    if isinstance(x, Features):  # The result of an earlier block.
+        y = x.x.to(dtype)
+    else:
+        y = flow.features(x).write(Output(dtype, -(-x.shape[1] // GROUP) * GROUP, True))
+    for block in blocks:
+        y = block(y)
+    return Features(y, Activation(y.shape[1]))
+
+
+def _nvidia_layer(layer: Any) -> _Layer | None:
+    if form_of_module(layer) != "discriminator.nvidia_layer" or layer.up != 1 or layer.down not in (1, 2):
+        return None
+    activation = nvidia_activation(layer, layer.activation)
+    if activation is None:
+        return None
+    blur, gains = layer.resample_filter if layer.down == 2 else None, (float(layer.weight_gain), float(layer.act_gain))
+    found = _Layer(layer.weight, gains[0], blur, layer.bias, activation[0], gains[1], layer.conv_clamp)
+    return _checked(found, layer.padding)
+
+
+def nvidia_block(
+    self: Any, x: Features | Tensor | None, img: Tensor | None, force_fp32: bool = False
+) -> tuple[Features, Tensor | None] | AsWritten:
+    is_first = not self.in_channels
+    given = img if is_first else x
+    if self.architecture == "skip" or self.channels_last or is_first != (x is None) or given is None:
+        return OTHER_ARGUMENTS
+    names = ["conv0", "conv1", *["skip"] * (self.architecture == "resnet"), *["fromrgb"] * is_first]
+    layers: dict[str, Any] = {name: _nvidia_layer(getattr(self, name)) for name in names}
+    if not all(layers.values()):
+        return UNKNOWN_PART
+    if given.shape[2:] != (self.resolution,) * 2:
+        return OTHER_ARGUMENTS
+    blocks = [_Block([layers["fromrgb"]])] if is_first else []
+    blocks.append(_Block([layers["conv0"], layers["conv1"]], layers.get("skip")))
+    y = _run(blocks, given, torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
+    return y if isinstance(y, AsWritten) else (y, None if is_first else img)
+
+
+def _rosinality_layer(sequence: Any) -> _Layer | None:
+    """A ConvLayer is a sequence of a blur if it halves, a convolution, and perhaps an activation."""
+    if form_of_module(sequence) != "sequence":
+        return None
+    parts: dict[Any, Any] = {form_of_module(part): part for part in sequence}
+    order = ("rosinality.blur", "discriminator.rosinality_convolution", "rosinality.activation")
+    blur, conv, activate = map(parts.get, order)
+    if conv is None or list(sequence) != [part for part in (blur, conv, activate) if part is not None]:
+        return None
+    reach = conv.weight.shape[-1] // 2
+    wanted = (1, reach, None) if blur is None else (2, 0, (reach + 1, reach + 1))
+    if (conv.stride, conv.padding, None if blur is None else tuple(blur.pad)) != wanted:
+        return None
+    layer = _Layer(conv.weight, conv.scale, None if blur is None else blur.kernel, conv.bias)
+    if activate is None:
+        return _checked(layer, reach)
+    layer = layer._replace(bias=activate.bias, slope=float(activate.negative_slope), gain=float(activate.scale))
+    return _checked(layer, reach) if conv.bias is None else None
+
+
+def _rosinality_block(block: Any) -> _Block | None:
+    layers: list[Any] = [_rosinality_layer(part) for part in (block.conv1, block.conv2, block.skip)]
+    return _Block(layers[:2], layers[2]) if all(layers) else None
+
+
+def rosinality_block(self: Any, input: Tensor) -> Features | AsWritten:
+    block = _rosinality_block(self)
+    if block is None:
+        return UNKNOWN_PART
+    return _run([block], input, torch.float32) if input.dtype is torch.float32 else OTHER_ARGUMENTS
+
+
+def rosinality_trunk(self: nn.Sequential, input: Tensor) -> Tensor | AsWritten:
+    """The sequence of a layer from RGB and the residual blocks."""
+    parts = list(self)
+    if {form_of_module(part) for part in parts[1:]} != {"discriminator.rosinality_block"}:
+        return UNKNOWN_PART
+    if input.dtype is not torch.float32:
+        return OTHER_ARGUMENTS
+    layer = _rosinality_layer(parts[0])
+    blocks: list[Any] = [layer and _Block([layer]), *map(_rosinality_block, parts[1:])]
+    result: Tensor | AsWritten = flow.finish(_run(blocks, input, torch.float32)) if all(blocks) else UNKNOWN_PART
+    return result
+
+
+STEPS: dict[str, flow.Step] = {
+    "discriminator.nvidia_block": nvidia_block,
+    "discriminator.rosinality_block": rosinality_block,
+}
+# For the children of a whole discriminator. A sequence has no method of its own that could be wrapped.
+PARTS: dict[str, flow.Step] = {**STEPS, "sequence": rosinality_trunk}

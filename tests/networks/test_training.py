@@ -1,0 +1,281 @@
+"""With FUSEDOPS_ACCELERATE_TRAINING, training ends up where the author's code takes it."""
+
+import gc
+import pickle
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fusedops.networks import modes
+from fusedops.ops import modulated_conv2d
+from fusedops.ops.training import convolution
+from tests.helpers import TORCHRUN, needs_torch, needs_torchrun, output_of, skip_without_convolutions
+from tests.networks import families
+from tests.networks.families import assert_same, difference, draw, judge, latents, layers
+from tests.networks.training import PHASES, gradients_of, loss_of
+
+pytestmark = needs_torch(2, 0)
+CLOSE = 1e-3  # For gradients. A few activations change sides, by rounding.
+
+
+@pytest.fixture(autouse=True)
+def _switched_on(monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+
+
+@pytest.fixture
+def gans(build, kernel_device):
+    """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
+
+    def make(half=False, batch=4):
+        generators, discriminators = (
+            build(kernel_device, half),
+            build(kernel_device, half, families.build_discriminator),
+        )
+        z = latents(generators[0], batch)
+        data = z, torch.randn_like(draw(generators[0], z))
+        return (*([g.train(), d.train()] for g, d in zip(generators, discriminators)), data)
+
+    return make
+
+
+@pytest.fixture
+def mixed(gans, family, kernel_device, request):
+    if family == "rosinality" or (request.config.getoption("--family") and kernel_device.type == "cpu"):
+        pytest.skip("this network has no mixed precision here")
+    skip_without_convolutions(torch.float16, kernel_device)
+    return gans(half=True)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_each_phase_has_the_same_gradients(gans, phase):
+    plain, fast, data = gans()
+    assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
+    for ours, theirs in zip(fast, plain):
+        for (name, got), want in zip(ours.named_parameters(), theirs.parameters()):
+            if want.grad is not None and want.grad.abs().max() > 1e-6:
+                assert difference(got.grad, want.grad) < 30 * CLOSE, name
+
+
+def test_a_layer_has_one_backward_launch_for_its_weights_and_one_for_each_pass(gans, launches, family):
+    _, fast, data = gans()
+    count, names = len(layers(fast[0])), launches(gradients_of, "generator", *fast, *data)
+    assert names.count("modulate_backward") == count
+    # The discriminator changes the layout once at each end.
+    assert names.count("styled_act_backward") == (2 * count if "stylegan3" in family else count + 1) + 2
+
+
+def test_nothing_changes_without_the_switch(gans, launches, monkeypatch):
+    _, fast, data = gans()
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "0")
+    assert not {"styled_act", "modulate"} & set(launches(gradients_of, "generator", *fast, *data))
+    assert "styled_act" not in launches(torch.no_grad()(judge), fast[1], data[1])
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_mixed_precision_is_as_accurate_as_the_authors(mixed, phase):
+    """In a network this small, the few activations that change sides by chance make the error vary tenfold between
+    batches. So the layers here have no kinks. benchmarks/training.py measures whole networks as they are."""
+    plain, fast, data = mixed
+    for module in (part for network in (*plain, *fast) for part in network.modules()):
+        straight = {"activation": "linear", "conv_clamp": None}
+        vars(module).update({name: value for name, value in straight.items() if hasattr(module, name)})
+    count = {"path length": 1, "generator": 3}.get(phase, 8)  # Fewer where the CPU is slow.
+    batches = [[torch.randn_like(t) for t in data] for _ in range(count)]
+
+    def gradients(networks, **options):
+        return torch.cat([gradients_of(phase, *networks, *batch, **options) for batch in batches])
+
+    want = gradients(plain, force_fp32=True)
+    assert 0 < difference(gradients(fast), want) <= 1.5 * difference(gradients(plain), want)
+
+
+def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatch):
+    _, fast, data = mixed
+    calls, whole = [], convolution.convolution
+    monkeypatch.setattr(convolution, "convolution", lambda *a, **k: calls.append(1) or whole(*a, **k))
+    want = [gradients_of(phase, *fast, *data) for phase in PHASES]
+    assert not calls
+    monkeypatch.setattr(modulated_conv2d, "tf32_switches", lambda: (False, False))
+    gradients_of("generator", *fast, *data, force_fp32=True)
+    assert not calls
+    for phase, wanted in zip(PHASES, want):
+        assert difference(gradients_of(phase, *fast, *data), wanted) < 0.05
+        assert calls
+        calls.clear()
+    assert modes.current() == modes.Mode()
+
+
+def test_the_losses_agree_over_a_run(gans):
+    *sides, data = gans()
+    histories = []
+    for networks in sides:
+        torch.manual_seed(2)
+        optimizers = [torch.optim.Adam(network.parameters(), 0.01, (0.0, 0.99), eps=1e-3) for network in networks]
+        losses = []
+        for step in range(6):
+            for phase in PHASES[:: 1 if step % 3 == 0 else 2]:
+                optimizer = optimizers[phase in PHASES[2:]]
+                optimizer.zero_grad()
+                for _ in range(2):  # The gradients of two batches add up.
+                    loss = loss_of(phase, *networks, torch.randn_like(data[0]), data[1])
+                    loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+        histories.append(losses)
+    assert histories[1] == pytest.approx(histories[0], rel=0.02, abs=1e-3)
+    assert b"fusedops" not in pickle.dumps(sides[1])
+
+
+def test_a_projection_moves_the_latent_and_the_noise_alone(gans, launches):
+    *sides, (z, target) = gans(batch=1)
+    results = []
+    for generator, _ in sides:
+        noises = [t.requires_grad_() for name, t in generator.eval().named_buffers() if "noise" in name]
+        loss = (draw(generator, z.requires_grad_()) - target).square().sum()
+        results.append(torch.cat([t.flatten() for t in torch.autograd.grad(loss, [z, *noises])]))
+    assert difference(results[1], results[0]) < CLOSE
+    with torch.profiler.profile(record_shapes=True) as profile:
+        draw(sides[1][0], z).sum().backward()
+    assert not [
+        event
+        for event in profile.events()
+        if event.name == "aten::convolution_backward" and event.concrete_inputs[-1][1]
+    ]
+
+
+def test_frozen_layers_get_no_gradient(gans):
+    *sides, (z, _) = gans()
+    results = []
+    for networks in sides:
+        parameters = [p.requires_grad_(i % 3 == 0) for network in networks for i, p in enumerate(network.parameters())]
+        trained = [p for p in parameters if p.requires_grad]
+        found = torch.autograd.grad(judge(networks[1], draw(networks[0], z)).sum(), trained, allow_unused=True)
+        results.append(found)
+    for got, want in zip(results[1], results[0]):
+        assert (got is None) == (want is None)
+        assert want is None or not want.any() or difference(got.contiguous(), want.contiguous()) < 30 * CLOSE
+        assert want is None or got.is_contiguous() or not want.is_contiguous()
+
+
+def test_no_weight_gradients_is_obeyed(gans, monkeypatch):
+    _, (_, discriminator), (_, reals) = gans()
+    gradfix = modes.gradfix_in(vars(sys.modules[type(discriminator).forward.__module__]))
+    if gradfix is None:
+        pytest.skip("this network has no conv2d_gradfix")
+    monkeypatch.setattr(gradfix, "enabled", True)
+    scores = judge(discriminator.requires_grad_(), reals)
+    monkeypatch.setattr(gradfix, "weight_gradients_disabled", True)
+    scores.sum().backward()
+    first = next(module for module in discriminator.modules() if getattr(module, "bias", None) is not None)
+    assert all(p.grad is None for p in next(discriminator.children()).parameters() if p.dim() == 4)
+    assert first.bias.grad.any()
+
+
+@pytest.mark.parametrize("kind", ["register_forward_hook", "register_full_backward_hook"])
+def test_hooks_see_what_they_saw(gans, kind):
+    *sides, data = gans()
+    names = ("SynthesisLayer", "StyledConv", "Conv2dLayer", "EqualConv2d", "DiscriminatorBlock", "ResBlock")
+    for name in {type(module).__name__ for network in sides[0] for module in network.modules()}.intersection(names):
+        records = [], []
+        for networks, seen in zip(sides, records):
+            chosen = [module for network in networks for module in network.modules() if type(module).__name__ == name]
+            if kind != "register_forward_hook":  # The author's blocks change some of these results in place.
+                chosen = [module for module in chosen if getattr(module, "bias", True) is not None]
+
+            def keep(_, __, result, seen=seen):
+                seen.append((result[0] if isinstance(result, tuple) else result).detach().clone())
+
+            handles = [getattr(module, kind)(keep) for module in chosen]
+            gradients_of("generator", *networks, *data)
+            for handle in handles:
+                handle.remove()
+        assert len(records[0]) == len(records[1]) == len(chosen)
+        for got, want in zip(records[1], records[0]):
+            is_forward = kind == "register_forward_hook"
+            assert difference(*(t if is_forward else t.contiguous() for t in (got, want))) < 30 * CLOSE
+
+
+def test_moving_averages_are_updated(gans, launches, family):
+    if "stylegan3" not in family:
+        pytest.skip("only StyleGAN3's layers keep one")
+    (plain, _), (fast, _), (z, _) = gans()
+    before = layers(fast)[1].magnitude_ema.clone()
+    for network in (plain, fast):
+        for layer in layers(network):
+            layer.magnitude_ema_beta = 0.75
+    assert_same(draw(fast, z, update_emas=True), draw(plain, z, update_emas=True))
+    for ours, theirs in zip(layers(fast), layers(plain)):
+        assert_same(ours.magnitude_ema, theirs.magnitude_ema)
+    assert layers(fast)[1].magnitude_ema != before
+    assert launches(draw, fast, z, update_emas=True).count("filtered_lrelu") >= len(layers(fast))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(gans, reentrant):
+    *sides, (z, _) = gans()
+    results = []
+    for generator, discriminator in sides:
+        leaf = z.clone().requires_grad_()
+        checkpoint(
+            lambda z, g=generator, d=discriminator: judge(d, draw(g, z)), leaf, use_reentrant=reentrant
+        ).sum().backward()
+        results.append(leaf.grad)
+    assert difference(results[1], results[0]) < CLOSE
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_backward_pass_frees_what_was_kept_without_the_collector(gans, phase):
+    _, fast, data = gans()
+    kept = []
+
+    def pack(tensor):
+        own = tensor.detach()
+        kept.append(weakref.ref(own))
+        return own
+
+    gc.disable()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            loss_of(phase, *fast, *data).backward()
+        assert kept
+        assert not [reference for reference in kept if reference() is not None]
+    finally:
+        gc.enable()
+
+
+RANKS = """
+import copy, pytest, sys, torch, fusedops
+sys.path.append(sys.argv[1])
+from tests import host
+from tests.networks import families, training
+host.Machine(host.build()).install(pytest.MonkeyPatch())
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+plain = [make("stylegan2", False, "cpu").requires_grad_() for make in (families.build, families.build_discriminator)]
+fast, results = [fusedops.accelerate(copy.deepcopy(network)) for network in plain], []
+torch.manual_seed(torch.distributed.get_rank())
+z = families.latents(plain[0])
+for networks in (plain, fast):
+    G, D = (torch.nn.parallel.DistributedDataParallel(network, broadcast_buffers=False) for network in networks)
+    for _ in range(2):
+        D(G(z, None, noise_mode="const"), None).square().sum().backward()
+    results.append(torch.cat([p.grad.flatten() for network in networks for p in network.parameters()]))
+first = results[1].clone()
+torch.distributed.broadcast(first, 0)
+assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
+print("agree")
+torch.distributed.destroy_process_group()
+"""
+
+
+@needs_torchrun
+@pytest.mark.host
+@pytest.mark.usefixtures("machine")
+def test_two_ranks_share_the_authors_gradients(tmp_path):
+    (tmp_path / "ranks.py").write_text(RANKS)
+    assert output_of(*TORCHRUN, "ranks.py", Path(__file__).resolve().parents[2], cwd=tmp_path).count("agree") == 2

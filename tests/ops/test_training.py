@@ -1,0 +1,193 @@
+"""The differentiable pieces of a fused network, against float64 autograd."""
+
+import types
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fusedops import _native
+from fusedops.ops import modulated_conv2d, styled_act
+from fusedops.ops.modulated_conv2d import Modulation
+from fusedops.ops.styled_act import Activation, Output, ToRgb
+from fusedops.ops.training import convolution, modulate
+from fusedops.ops.training import styled_act as trained_pass
+from fusedops.ops.training.convolution import Rules
+from tests.helpers import TOLERANCE, assert_close, exact, needs_torch, random
+
+pytestmark = needs_torch(2, 0)
+DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["float16", "float32"])
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    names = []
+    monkeypatch.setattr(_native, "listeners", [lambda name, _: names.append(name)])
+    return names
+
+
+def gradients(function, inputs, order=1):
+    """Of a fixed, random projection of the results; or, for order 2, of one of those gradients."""
+    leaves, results = [t for t in inputs if t.requires_grad], function(*inputs)
+    for step in range(order):
+        used = [(index, y) for index, y in enumerate(results) if y is not None and y.requires_grad]
+        if not used:  # The function is linear.
+            return [torch.zeros_like(t) for t in leaves]
+        seeded = [(torch.Generator().manual_seed(10 * step + index), y) for index, y in used]
+        total = sum((torch.randn(y.shape, generator=seed).half().to(y.device) * y.double()).sum() for seed, y in seeded)
+        results = torch.autograd.grad(total, leaves, create_graph=step + 1 < order, allow_unused=True)
+    return [torch.zeros_like(t) if found is None else found for t, found in zip(leaves, results)]
+
+
+def compare(ours, twin, inputs, order=1, dtype=None):
+    for got, want in zip(gradients(ours, inputs, order), gradients(twin, [exact(t) for t in inputs], order)):
+        assert got.shape == want.shape
+        # The table is for short sums, and these have thousands of terms. A lone one may also have cancelled.
+        size = max(want.abs().max().item(), want.numel() == 1)
+        assert (exact(got) - want).abs().max().item() <= 4 * TOLERANCE[dtype or got.dtype] * size
+
+
+def pass_operands(device, dtype, layout, channels, stored, size, noises=2):
+    shapes = (
+        [2, stored],
+        [noises, 1, *size],
+        [],
+        [channels],
+        [2, stored],
+        [3, channels],
+        [2, channels],
+        [3],
+        [2, 3, *size],
+    )
+    x = random([2, stored, *size], dtype, device, layout)
+    x[:, channels:] = float("nan")
+    return [t.requires_grad_() for t in (x, *(random(shape, torch.float32, device) for shape in shapes))]
+
+
+def a_pass(channels, out, has_rgb, evaluate):
+    def run(x, scales, noise, strength, bias, styles, rgb_weight, rgb_styles, rgb_bias, skip):
+        act = Activation(channels, scales, None, noise, strength, bias, 0.3, 1.5, 2.0)
+        own = out and out._replace(styles=styles, dtype=x.dtype if x.dtype is torch.float64 else out.dtype)
+        return evaluate(x, act, own, ToRgb(rgb_weight, rgb_styles, 0.5, rgb_bias, 3.0, skip) if has_rgb else None)
+
+    return run
+
+
+def plain_pass(*arguments):
+    return styled_act.composed(*arguments, impl="ref")
+
+
+@DTYPES
+@pytest.mark.parametrize("has_rgb", [False, True])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "channels", "stored", "size"),
+    [
+        ("channels_last", 8, 8, (2, 2)),
+        ("channels_last", 43, 64, (6, 10)),
+        ("contiguous", 3, 3, (30, 22)),
+        ("contiguous", 37, 40, (4, 5)),
+    ],
+)
+def test_the_pass(kernel_device, launches, dtype, has_rgb, last, layout, channels, stored, size):
+    inputs = pass_operands(kernel_device, dtype, layout, channels, stored, size, noises=1 + last)
+    out = Output(torch.float16 if has_rgb else torch.float32, -(-channels // 8) * 8 if last else channels, last)
+    compare(*(a_pass(channels, out, has_rgb, way) for way in (trained_pass.evaluate, plain_pass)), inputs)
+    assert [name for name in launches if "styled" in name] == ["styled_act", "styled_act_backward"]
+
+
+@pytest.mark.parametrize("out", [None, Output(torch.float32, 16, True)], ids=["image", "both"])
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_the_pass_to_any_order(kernel_device, out, order):
+    inputs = pass_operands(kernel_device, torch.float32, "channels_last", 13, 16, (4, 6))
+    compare(*(a_pass(13, out, True, way) for way in (trained_pass.evaluate, plain_pass)), inputs, order)
+
+
+@pytest.mark.parametrize("trained", range(10))
+def test_the_pass_with_one_operand_trained(kernel_device, trained):
+    inputs = pass_operands(kernel_device, torch.float32, "channels_last", 16, 16, (4, 6))
+    inputs = [t.requires_grad_(index == trained) for index, t in enumerate(inputs)]
+    compare(*(a_pass(16, Output(torch.float32, 16), True, way) for way in (trained_pass.evaluate, plain_pass)), inputs)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_an_operand_made_from_another_is_not_counted_twice(kernel_device, order):
+    def run(evaluate):
+        return lambda x, s: evaluate(x * s[..., None, None], Activation(8, s), Output(x.dtype, 8, False, s * s), None)
+
+    inputs = [random(shape, torch.float32, kernel_device).requires_grad_() for shape in ([2, 8, 2, 2], [2, 8])]
+    compare(run(trained_pass.evaluate), run(plain_pass), inputs, order)
+
+
+def test_gradients_that_are_expanded_or_batched(kernel_device):
+    x = random([2, 8, 2, 2], torch.float32, kernel_device).requires_grad_()
+    y, _ = trained_pass.evaluate(x, Activation(8, gain=2.0), Output(x.dtype, 8, True))
+    assert torch.autograd.grad(y.sum(), x, retain_graph=True)[0].eq(2).all()
+    given = random([3, *y.shape], torch.float32, kernel_device)
+    assert_close(torch.autograd.grad(y, x, given, is_grads_batched=True)[0], 2 * given)
+
+
+@DTYPES
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("trained", ["both", "weight", "styles"])
+@pytest.mark.parametrize(
+    ("shape", "demodulate"), [((5, 20, 3, 3), True), ((19, 300, 1, 1), True), ((8, 8, 3, 3), False)]
+)
+def test_the_modulation(kernel_device, launches, dtype, order, trained, shape, demodulate):
+    weight = random(shape, torch.float32, kernel_device).requires_grad_(trained != "styles")
+    styles = random([11, shape[1]], torch.float32, kernel_device).requires_grad_(trained != "weight")
+
+    def run(share, wanted):
+        return lambda w, s: share(Modulation(w, s, demodulate, 0.1, 0.5, 3.0, s.new_tensor(2.0)), wanted)
+
+    twin = run(modulated_conv2d.share, torch.float64)
+    compare(run(modulate.share, dtype), twin, [weight, styles], order, dtype if order == 2 else None)
+    assert launches == ["modulate", "modulate_backward"] + ["modulate_backward"] * (len(launches) - 2)
+    assert run(modulate.share, dtype)(weight, styles).weights.requires_grad == weight.requires_grad
+
+
+CONVOLUTIONS = {
+    "same": (lambda x, w, r: convolution.conv2d(x, w, 1, 1, r), lambda x, w: functional.conv2d(x, w, padding=1)),
+    "down": (lambda x, w, r: convolution.conv2d(x, w, 2, 0, r), lambda x, w: functional.conv2d(x, w, stride=2)),
+    "up": (convolution.upsampling_conv2d, lambda x, w: functional.conv_transpose2d(x, w.transpose(0, 1), stride=2)),
+}
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize("splits", [False, True])
+def test_convolutions(kernel_device, kind, order, splits):
+    ours, twin = CONVOLUTIONS[kind]
+    inputs = [
+        random(s, torch.float32, kernel_device, "channels_last").requires_grad_() for s in ([2, 8, 7, 6], [16, 8, 3, 3])
+    ]
+    compare(lambda x, w: [ours(x, w, Rules(splits)).square()], lambda x, w: [twin(x, w).square()], inputs, order)
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+def test_split_products_stay_within_their_bound(kernel_device, kind, monkeypatch):
+    """On the CPU, the operands of each product are cut to TF32 here."""
+    if kernel_device.type == "cpu":
+        whole = convolution.convolution
+        monkeypatch.setattr(
+            convolution,
+            "convolution",
+            lambda x, w, *rest, **options: whole(*(convolution._split(t)[0] for t in (x, w)), *rest, **options),
+        )
+    ours, twin = CONVOLUTIONS[kind]
+    x, w = (random(s, torch.float32, kernel_device, "channels_last") for s in ([2, 512, 9, 9], [512, 512, 3, 3]))
+    want = twin(exact(x), exact(w))
+    assert (exact(ours(x, w, Rules(True))) - want).norm() < 2e-5 * want.norm()
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_no_weight_gradients_holds_for_the_pass_that_it_surrounds(kernel_device):
+    gradfix = types.SimpleNamespace(enabled=True, weight_gradients_disabled=True)
+    x, w = (random(s, torch.float32, kernel_device).requires_grad_() for s in ([1, 8, 4, 4], [8, 8, 3, 3]))
+    y = convolution.conv2d(x, w, 1, 1, Rules(False, gradfix))
+    dx, dw = torch.autograd.grad(y.sum(), [x, w], create_graph=True, allow_unused=True)
+    assert dw is None
+    gradfix.weight_gradients_disabled = False
+    x64, w64 = exact(x), exact(w)
+    (want,) = torch.autograd.grad(functional.conv2d(x64, w64, padding=1).sum(), x64, create_graph=True)
+    assert_close(torch.autograd.grad(dx.square().sum(), w)[0], torch.autograd.grad(want.square().sum(), w64)[0])

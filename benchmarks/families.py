@@ -32,8 +32,16 @@ WRAPPERS = {
 class Networks(NamedTuple):
     generator: Any
     generate: Callable[..., Tensor]
-    judge: Callable[[Tensor], Tensor] | None  # The discriminator, for StyleGAN2.
-    parameters: list[Tensor]
+    discriminator: Any = None  # StyleGAN3 has one only for training.
+    judge: Any = None
+
+    @property
+    def parts(self) -> list[Any]:
+        return [self.generator] if self.discriminator is None else [self.generator, self.discriminator]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for part in self.parts for parameter in part.parameters()]
 
 
 def _load_plugins(family: str) -> dict[str, Any]:
@@ -67,14 +75,17 @@ def use_plugins(family: str, plugins: dict[str, Any]) -> None:
         setattr(sys.modules[name], WRAPPERS[family][name], plugin)
 
 
-def build(family: str, pixels: int) -> Networks:
+def build(family: str, pixels: int, for_training: bool = False) -> Networks:
     torch.manual_seed(0)
     if family == "rosinality":
         model = importlib.import_module("model")
         G, D = model.Generator(pixels, 512, 8).to(DEVICE), model.Discriminator(pixels).to(DEVICE)
-        return Networks(G, lambda z: G([z], randomize_noise=False)[0], D, [*G.parameters(), *D.parameters()])
+        return Networks(G, lambda z: G([z], randomize_noise=False)[0], D, D)
     shape: dict[str, Any] = {"c_dim": 0, "img_resolution": pixels, "img_channels": 3}
     options: dict[str, Any] = {"channel_base": 32768 if pixels > 256 else 16384, "num_fp16_res": 4, "conv_clamp": 256}
+    for_discriminator = dict(options)
+    if family == "stylegan2" and for_training:  # As its train.py sets it.
+        options.update(fused_modconv_default="inference_only")
     if family == "stylegan3-r":
         options.update(channel_base=2 * options["channel_base"], channel_max=1024)
         options.update(conv_kernel=1, use_radial_filters=True)
@@ -87,10 +98,11 @@ def build(family: str, pixels: int) -> Networks:
     def generate(z: Tensor, **options: Any) -> Any:
         return G(z, None, noise_mode="const", **options)
 
-    if family.startswith("stylegan3"):
-        return Networks(G, generate, None, list(G.parameters()))
-    D = networks.Discriminator(**shape, **options).to(DEVICE)
-    return Networks(G, generate, lambda x: D(x, None), [*G.parameters(), *D.parameters()])
+    if family.startswith("stylegan3") and not for_training:
+        return Networks(G, generate)
+    home = networks if family == "ada" else importlib.import_module("training.networks_stylegan2")
+    D = home.Discriminator(**shape, **for_discriminator).to(DEVICE)
+    return Networks(G, generate, D, lambda x, **options: D(x, None, **options))
 
 
 def milliseconds(run: Callable[[], Any], count: int, warm_ups: int = 1) -> float:

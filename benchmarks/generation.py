@@ -49,8 +49,17 @@ def captured(run: Callable[[], Any]) -> Callable[[], Any]:
 def accelerated(networks: Networks) -> Iterator[None]:
     """Afterwards the network runs as written again."""
     with mock.patch.dict(patching._included), mock.patch.object(graphs, "_devices", {}):
-        fusedops.accelerate(networks.generator)
+        for part in networks.parts:
+            fusedops.accelerate(part)
         yield
+
+
+def list_kernels(run: Callable[[], Any]) -> None:
+    with torch.profiler.profile() as profile:
+        milliseconds(run, 1, 0)
+    kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
+    for event in sorted(kernels, key=lambda event: -event.device_time_total):
+        print(f"{event.device_time_total:8.0f} us {event.count:3} x {event.key[:130]}")
 
 
 def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
@@ -70,11 +79,7 @@ def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argpa
         row["accelerated"] = milliseconds(run, options.passes, 3)
         row["graphs' MB"] = sum(d.pool.size for d in graphs._devices.values() if d.pool and d.count()) // 10**6
         if options.profile:
-            with torch.profiler.profile() as profile:
-                milliseconds(run, 1, 0)
-            kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
-            for event in sorted(kernels, key=lambda event: -event.device_time_total):
-                print(f"{event.device_time_total:8.0f} us {event.count:3} x {event.key[:130]}")
+            list_kernels(run)
 
     use_plugins(options.family, next(iter(sides.values())))
     if "graph" in options.peers:

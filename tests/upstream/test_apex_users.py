@@ -76,3 +76,56 @@ def test_the_results_stay_the_same(library, tmp_path):
     for got, want in zip(torch.load(tmp_path / "ours"), torch.load(tmp_path / "without")):
         assert got.dtype is want.dtype
         assert (got - want).abs().max() <= 1e-4 * want.abs().max()
+
+
+GPT = """
+import sys, torch, fused_weight_gradient_mlp_cuda as weight_gradients, scaled_upper_triang_masked_softmax_cuda as softmax
+if not torch.cuda.is_available():  # Megatron asks for the current GPU and its random numbers by name.
+    import contextlib, types
+    from megatron.core import tensor_parallel
+    torch.cuda.current_device = lambda: "cpu"
+    tensor_parallel.get_cuda_rng_tracker = lambda: types.SimpleNamespace(fork=contextlib.nullcontext)
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+
+device, calls = torch.cuda.current_device(), []
+for module, name in ((weight_gradients, "wgrad_gemm_accum_fp32"), (softmax, "forward"), (softmax, "backward")):
+    setattr(module, name, lambda *given, name=name, real=getattr(module, name): calls.append(name) or real(*given))
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+parallel_state.initialize_model_parallel()
+if device != "cpu":
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+def losses(fused):
+    torch.manual_seed(0)
+    options = dict(masked_softmax_fusion=fused, gradient_accumulation_fusion=fused, use_cpu_initialization=True)
+    options.update(bf16=True, params_dtype=torch.bfloat16, hidden_dropout=0.0, attention_dropout=0.0)
+    config = TransformerConfig(num_layers=2, hidden_size=64, num_attention_heads=4, **options)
+    model = GPTModel(config, gpt_layer_specs.get_gpt_layer_local_spec(), 128, 32).to(device, torch.bfloat16)
+    words, places = torch.randint(128, (2, 33)).to(device), torch.arange(32).expand(2, 32).to(device)
+    future = torch.ones(1, 1, 32, 32, dtype=torch.bool, device=device).triu(1)
+    for _ in range(5):
+        for p in model.parameters():
+            p.grad, p.main_grad = None, torch.zeros_like(p, dtype=torch.float32)
+        for _ in range(2):
+            loss = -model(words[:, :-1], places, future).float().log_softmax(2).gather(2, words[:, 1:, None]).mean()
+            loss.backward()
+        for p in model.parameters():
+            p.data -= 0.2 * (p.main_grad + (0 if p.grad is None else p.grad))
+        yield loss.item()
+
+want = list(losses(False))
+assert not calls
+got = list(losses(True))
+assert len(set(calls)) == 3, calls
+assert want[-1] < want[0] - 0.5 and max(abs(a - b) for a, b in zip(got, want)) < 0.02, (got, want)
+print("agree", got, want)
+"""
+
+
+@pytest.mark.heavy
+def test_megatrons_gpt_trains_with_fused_softmax_and_gradient_accumulation(tmp_path):
+    if importlib.util.find_spec("megatron") is None:
+        pytest.skip("needs megatron")
+    assert "agree" in output_of(*RUN, "-c", GPT, cwd=tmp_path)

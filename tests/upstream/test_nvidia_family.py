@@ -67,6 +67,18 @@ def test_stylegan3(checkout, name, configuration):
     measure_fid(repository, snapshot)
 
 
+@pytest.mark.parametrize("configuration", ["stylegan2", "stylegan3-t", "stylegan3-r"])
+def test_accelerated_training_resumes_from_and_to_other_snapshots(checkout, configuration):
+    repository = checkout("stylegan3", NEEDS)
+    make_data(repository)
+    command, resume = f"{TRAIN} --metrics=none --cfg={configuration} {SMALL_STYLEGAN3}", ""
+    for switch in "010":
+        output = repository.run(f"{command} {resume}", FUSEDOPS_ACCELERATE_TRAINING=switch, FUSEDOPS_LOG="1")
+        assert bool(re.search(r"DiscriminatorBlock.forward of .* is fused", output)) == (switch == "1")
+        assert b"fusedops" not in (repository.root / repository.latest(SNAPSHOT)).read_bytes()
+        resume = f"--resume={repository.latest(SNAPSHOT)}"
+
+
 def test_stylegan3_trains_through_a_snapshot_and_its_own_fid(checkout):
     repository = checkout("stylegan3", NEEDS)
     make_data(repository, 8)

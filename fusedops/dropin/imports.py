@@ -70,7 +70,7 @@ def ends_with(name: str, ending: str) -> bool:
     return name == ending or name.endswith("." + ending)
 
 
-class _NotifyingLoader:
+class _PassingLoader:
     """Stands in for a module's loader until the module runs, and leaves no trace in it."""
 
     def __init__(self, spec: ModuleSpec) -> None:
@@ -80,9 +80,14 @@ class _NotifyingLoader:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
+    def _step_aside(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+
+
+class _NotifyingLoader(_PassingLoader):
     @transparent
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
+        self._step_aside(module)
         for callback in _matching(_before, self._spec.name):
             _notify(callback, module)
         self._loader.exec_module(module)
@@ -103,16 +108,13 @@ def stand_in(name: str, fill: Callback) -> ModuleSpec:
     return ModuleSpec(name, _FillingLoader(fill))  # type: ignore[arg-type]
 
 
-class _RescuingLoader:
+class _RescuingLoader(_PassingLoader):
     """Fills the module with a stand-in if its own loader raises ImportError, as one built for another torch does."""
 
     def __init__(self, spec: ModuleSpec, fill: Callback) -> None:
-        self._spec, self._fill = spec, fill
-        self._loader: Any = spec.loader
+        super().__init__(spec)
+        self._fill = fill
         self._error: ImportError | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: ModuleSpec) -> Any:
         try:
@@ -123,7 +125,7 @@ class _RescuingLoader:
 
     @transparent
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
+        self._step_aside(module)
         try:
             if self._error:
                 raise self._error

@@ -79,7 +79,7 @@ def test_the_results_stay_the_same(library, tmp_path):
 
 
 GPT = """
-import sys, torch, fused_weight_gradient_mlp_cuda as weight_gradients, scaled_upper_triang_masked_softmax_cuda as softmax
+import torch, fused_weight_gradient_mlp_cuda as weight_gradients, scaled_upper_triang_masked_softmax_cuda as softmax
 if not torch.cuda.is_available():  # Megatron asks for the current GPU and its random numbers by name.
     import contextlib, types
     from megatron.core import tensor_parallel

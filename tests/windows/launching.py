@@ -56,6 +56,21 @@ def call_ops(torch, fusedops):
     fusedops.optim.clip_grad_norm_(parameters, 1)
 
 
+def call_private_ops(torch):
+    from fusedops.ops import modulated_conv2d, softmax, styled_act
+    from fusedops.ops.training import modulate
+    from fusedops.ops.training import styled_act as trained_pass
+
+    for dtype, keys in itertools.product((torch.half, torch.bfloat16), (20, 40_001)):
+        x, settings = torch.empty(2, 3, 4, keys, dtype=dtype), softmax.Settings(0.5, False)
+        softmax.backward(x, softmax.forward(x, torch.zeros(2, 1, 4, keys, dtype=torch.bool), settings), settings)
+    x, weight, styles = (torch.zeros(shape, requires_grad=True) for shape in ((2, 8, 4, 4), (3, 8, 1, 1), (2, 8)))
+    shared = modulate.share(modulated_conv2d.Modulation(weight, styles), torch.half)
+    for rgb in (None, styled_act.ToRgb(weight.flatten(1), styles)):
+        made = trained_pass.evaluate(x, styled_act.Activation(8), modulated_conv2d.input_for(shared), rgb)
+        sum(result.sum() for result in made if result is not None).backward(retain_graph=True)
+
+
 def record(binary):
     import torch
 
@@ -72,6 +87,7 @@ def record(binary):
     launch = _native.launch
     _native.launch = lambda name, x, *fields: (listen(name, fields), launch(name, x, *fields))
     call_ops(torch, fusedops)
+    call_private_ops(torch)
     Path("calls").write_bytes(pickle.dumps(calls))
 
 

@@ -63,6 +63,10 @@ class Trainer:
         self._backward(phase, **options)
         self.optimizers[phase[0]].step()
 
+    def steps(self, phases: list[str]) -> None:
+        for phase in phases:
+            self.step(phase)
+
     def gradients(self, phase: str, batches: int, **options: Any) -> Tensor:
         found = []
         for seed in range(batches):
@@ -82,7 +86,7 @@ def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tens
     row["iteration"] = sum(SHARES[phase] * row[phase] for phase in trainer.phases)
     row["seconds per 1000 images"] = row["iteration"] / options.batch
     if DEVICE.type == "cuda":
-        row["MB"] = peak_megabytes(lambda: [trainer.step(phase) for phase in trainer.phases])
+        row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
     for phase, want in exact.items():
         got = trainer.gradients(phase, options.errors)
         row[f"{phase} error"] = float((got - want).norm() / want.norm())
@@ -114,7 +118,7 @@ def main() -> None:
         with accelerated(trainer.networks) if side == "accelerated" else contextlib.nullcontext():
             show(measure(trainer, options, exact), side="ops" if side == "fusedops" else side, family=options.family)
             if options.profile and side == "accelerated":
-                list_kernels(lambda: [trainer.step(phase) for phase in ("Gmain", "Dmain")])
+                list_kernels(lambda: trainer.steps(["Gmain", "Dmain"]))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@
 #include "layer_norm/layer_norm.h"
 #include "modulate/modulate.h"
 #include "multi_tensor/multi_tensor.h"
+#include "residual_block/residual_block.h"
 #include "softmax/softmax.h"
 #include "styled_act/styled_act.h"
 #include "upfirdn2d/upfirdn2d.h"
@@ -109,6 +110,10 @@ class Reader {
             p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps, p.gain);
   }
   void read(ModulateBackwardParams& p) { (*this)(p.d_styles, p.d_weight, p.squares, p.pull, p.forward); }
+  void read(ResidualBlockParams& p) {
+    (*this)(p.y, p.x, p.other, p.dtype, p.pass, p.batch, p.channels, p.height, p.width, p.bias, p.blur, p.slope, p.gain,
+            p.clamp, p.rows, p.sums);
+  }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }
   void read(ScaleRule& r) { (*this)(r.scale); }

@@ -13,57 +13,61 @@ from fusedops.networks import flow, modes
 from fusedops.networks.dense import nvidia_activation
 from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features
 from fusedops.networks.recognition import form_of_module
-from fusedops.ops import bias_act
 from fusedops.ops.styled_act import GROUP, Activation, Output
 from fusedops.ops.training.convolution import conv2d
+from fusedops.ops.training.residual_block import Leak, activate, activate_and_add, activate_and_blur
 from fusedops.ops.upfirdn2d import upfirdn2d
 
 _RESIDUAL_GAIN = math.sqrt(0.5)
 
 
 class _Layer(NamedTuple):
-    """clamp(gain * lrelu(convolution(x, weight * weight_gain) + bias)), which keeps the size or halves it."""
+    """A convolution with weight * weight_gain, which keeps the size or halves it, and then a bias and an activation."""
 
     weight: Tensor
     weight_gain: float
     blur: Tensor | None  # 4 x 4. If there is one, it comes first, and the size is halved.
     bias: Tensor | None
-    slope: float = 1.0
-    gain: float = 1.0
-    clamp: float | None = None
+    leak: Leak = Leak()
 
     def times(self, factor: float) -> _Layer:
-        return self._replace(gain=self.gain * factor, clamp=self.clamp and self.clamp * factor)
+        leak = self.leak.times(factor)
+        if self.bias is None and leak == Leak(gain=leak.gain):  # Then the layer needs no pass.
+            return self._replace(weight_gain=self.weight_gain * leak.gain, leak=Leak())
+        return self._replace(leak=leak)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def convolve(self, x: Tensor, is_blurred: bool = False) -> Tensor:
         _, inputs, size, _ = self.weight.shape
-        is_linear = self.bias is None and self.clamp is None and self.slope == 1
         # Flat, so that the weight's gradient comes back contiguous.
-        weight = (self.weight.flatten() * (self.weight_gain * (self.gain if is_linear else 1))).view_as(self.weight)
+        weight = (self.weight.flatten() * self.weight_gain).view_as(self.weight)
         if x.shape[1] > inputs:
             weight = functional.pad(weight, [0, 0, 0, 0, 0, x.shape[1] - inputs])
-        stride, padding = 1, size // 2
-        if self.blur is not None:
-            stride, padding = 1 if size == 1 else 2, 0
+        stride, padding = (1, size // 2) if self.blur is None else (1 if size == 1 else 2, 0)
+        if self.blur is not None and not is_blurred:
             x = upfirdn2d(x, self.blur, down=2 // stride, padding=size // 2 + 1)
-        y = conv2d(x, weight.to(x.dtype, memory_format=torch.channels_last), stride, padding, modes.current().rules)
-        if is_linear:
-            return y
-        # With a clamp, NVIDIA's kernels turn NaN into its lower limit.
-        formula = bias_act.make_formula("lrelu", self.slope, self.gain, self.clamp)._replace(keep_nan=False)
-        return bias_act.apply_formula("cuda", y, self.bias, 1, formula)
+        return conv2d(x, weight.to(x.dtype, memory_format=torch.channels_last), stride, padding, modes.current().rules)
+
+    def finish(self, u: Tensor) -> Tensor:
+        return u if self.bias is None and self.leak == Leak() else activate(u, self.bias, self.leak)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.finish(self.convolve(x))
 
 
 class _Block(NamedTuple):
-    layers: list[_Layer]
-    skip: _Layer | None = None
+    first: _Layer
+    second: _Layer
+    skip: _Layer | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        *first, last = self.layers
-        skipped = None if self.skip is None else self.skip.times(_RESIDUAL_GAIN)(x)
-        for layer in first:
-            x = layer(x)
-        return last(x) if skipped is None else skipped + last.times(_RESIDUAL_GAIN)(x)
+        first, second, skip = self
+        if second.blur is not None and second.weight.shape[-1] == 3:
+            u = second.convolve(activate_and_blur(first.convolve(x), first.bias, second.blur, first.leak), True)
+        else:
+            u = second.convolve(first(x))
+        if skip is None:
+            return second.finish(u)
+        return activate_and_add(u, second.bias, skip.times(_RESIDUAL_GAIN)(x), second.leak.times(_RESIDUAL_GAIN))
 
 
 def _checked(layer: _Layer, padding: Any) -> _Layer | None:
@@ -74,8 +78,9 @@ def _checked(layer: _Layer, padding: Any) -> _Layer | None:
     return layer if fits else None
 
 
-def _run(blocks: list[_Block], x: Features | Tensor, dtype: torch.dtype) -> Features | AsWritten:
-    weight = blocks[0].layers[0].weight
+def _run(blocks: list[Any], x: Features | Tensor, dtype: torch.dtype) -> Features | AsWritten:
+    """`blocks` are each a _Block or a _Layer."""
+    weight = getattr(blocks[0], "first", blocks[0]).weight
     if not flow.is_input(x, weight, torch.float16, torch.float32):
         return OTHER_ARGUMENTS
     if not flow.is_fast(weight, dtype):
@@ -95,8 +100,10 @@ def _nvidia_layer(layer: Any) -> _Layer | None:
     activation = nvidia_activation(layer, layer.activation)
     if activation is None:
         return None
-    blur, gains = layer.resample_filter if layer.down == 2 else None, (float(layer.weight_gain), float(layer.act_gain))
-    found = _Layer(layer.weight, gains[0], blur, layer.bias, activation[0], gains[1], layer.conv_clamp)
+    leak = Leak(activation[0], float(layer.act_gain), layer.conv_clamp)
+    found = _Layer(
+        layer.weight, float(layer.weight_gain), layer.resample_filter if layer.down == 2 else None, layer.bias, leak
+    )
     return _checked(found, layer.padding)
 
 
@@ -113,8 +120,8 @@ def nvidia_block(
         return UNKNOWN_PART
     if given.shape[2:] != (self.resolution,) * 2:
         return OTHER_ARGUMENTS
-    blocks = [_Block([layers["fromrgb"]])] if is_first else []
-    blocks.append(_Block([layers["conv0"], layers["conv1"]], layers.get("skip")))
+    blocks = [layers["fromrgb"]] if is_first else []
+    blocks.append(_Block(layers["conv0"], layers["conv1"], layers.get("skip")))
     y = _run(blocks, given, torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
     return y if isinstance(y, AsWritten) else (y, None if is_first else img)
 
@@ -125,23 +132,23 @@ def _rosinality_layer(sequence: Any) -> _Layer | None:
         return None
     parts: dict[Any, Any] = {form_of_module(part): part for part in sequence}
     order = ("rosinality.blur", "discriminator.rosinality_convolution", "rosinality.activation")
-    blur, conv, activate = map(parts.get, order)
-    if conv is None or list(sequence) != [part for part in (blur, conv, activate) if part is not None]:
+    blur, conv, activation = map(parts.get, order)
+    if conv is None or list(sequence) != [part for part in (blur, conv, activation) if part is not None]:
         return None
     reach = conv.weight.shape[-1] // 2
     wanted = (1, reach, None) if blur is None else (2, 0, (reach + 1, reach + 1))
     if (conv.stride, conv.padding, None if blur is None else tuple(blur.pad)) != wanted:
         return None
     layer = _Layer(conv.weight, conv.scale, None if blur is None else blur.kernel, conv.bias)
-    if activate is None:
+    if activation is None:
         return _checked(layer, reach)
-    layer = layer._replace(bias=activate.bias, slope=float(activate.negative_slope), gain=float(activate.scale))
+    layer = layer._replace(bias=activation.bias, leak=Leak(float(activation.negative_slope), float(activation.scale)))
     return _checked(layer, reach) if conv.bias is None else None
 
 
 def _rosinality_block(block: Any) -> _Block | None:
     layers: list[Any] = [_rosinality_layer(part) for part in (block.conv1, block.conv2, block.skip)]
-    return _Block(layers[:2], layers[2]) if all(layers) else None
+    return _Block(*layers) if all(layers) else None
 
 
 def rosinality_block(self: Any, input: Tensor) -> Features | AsWritten:
@@ -158,8 +165,7 @@ def rosinality_trunk(self: nn.Sequential, input: Tensor) -> Tensor | AsWritten:
         return UNKNOWN_PART
     if input.dtype is not torch.float32:
         return OTHER_ARGUMENTS
-    layer = _rosinality_layer(parts[0])
-    blocks: list[Any] = [layer and _Block([layer]), *map(_rosinality_block, parts[1:])]
+    blocks = [_rosinality_layer(parts[0]), *map(_rosinality_block, parts[1:])]
     result: Tensor | AsWritten = flow.finish(_run(blocks, input, torch.float32)) if all(blocks) else UNKNOWN_PART
     return result
 

@@ -104,6 +104,10 @@ def report(taken: Route) -> Way:
     return taken.way
 
 
+def reaches_kernel(arguments: Sequence[Any], impl: str = "cuda") -> bool:
+    return report(route(tensors_among(arguments), impl=impl)) is Way.KERNEL
+
+
 def takes_kernel(arguments: Sequence[Any], impl: str = "cuda") -> bool:
     """For an op whose kernel has no gradient and no operator, and which is otherwise a chain of other ops."""
-    return report(route(tensors_among(arguments), impl=impl)) is Way.KERNEL and not needs_gradient(arguments)
+    return reaches_kernel(arguments, impl) and not needs_gradient(arguments)

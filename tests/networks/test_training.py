@@ -65,6 +65,7 @@ def test_a_layer_has_one_backward_launch_for_its_weights_and_one_for_each_pass(g
     _, fast, data = gans()
     count, names = len(layers(fast[0])), launches(gradients_of, "generator", *fast, *data)
     assert names.count("modulate_backward") == count
+    assert names.count("residual_block") >= 3
     # The discriminator changes the layout once at each end.
     assert names.count("styled_act_backward") == (2 * count if "stylegan3" in family else count + 1) + 2
 
@@ -249,7 +250,7 @@ def test_a_backward_pass_frees_what_was_kept_without_the_collector(gans, phase):
 
 
 RANKS = """
-import copy, pytest, sys, torch, fusedops
+import copy, os, pytest, sys, torch, fusedops
 sys.path.append(sys.argv[1])
 from tests import host
 from tests.networks import families, training
@@ -268,8 +269,9 @@ for networks in (plain, fast):
 first = results[1].clone()
 torch.distributed.broadcast(first, 0)
 assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
-print("agree")
-torch.distributed.destroy_process_group()
+print("agree", flush=True)
+torch.distributed.barrier()
+os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpreter that is shutting down.
 """
 
 

@@ -13,7 +13,9 @@ from fusedops import _native
 from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, softmax, styled_act, upfirdn2d
 from fusedops.ops.multi_tensor import apply, rules
 from fusedops.ops.training import modulate as trained_modulate
+from fusedops.ops.training import residual_block
 from fusedops.ops.training import styled_act as trained_pass
+from tests.helpers import needs_torch
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 HEADERS = [CSRC / "common/types.h", *(file for file in CSRC.glob("*/*.h") if file.stem == file.parent.name)]
@@ -164,6 +166,7 @@ def test_modulate(check):
     check("ModulateParams", want)
 
 
+@needs_torch(2, 0)
 def test_the_backward_passes_of_the_modulated_ops(check):
     def forward(struct):
         return [f"forward.{name}" for name in flattened(struct)]
@@ -178,6 +181,14 @@ def test_the_backward_passes_of_the_modulated_ops(check):
     made = trained_modulate.share(modulated_conv2d.Modulation(*operands), torch.float32)
     want = dict(zip(("d_weight", "d_styles"), torch.autograd.grad(made, operands, made)))
     check("ModulateBackwardParams", want, ["squares", "pull", *forward("ModulateParams")])
+
+
+def test_residual_block(check):
+    (x, other), bias = (torch.randn(2, 3, 5, 8).half().permute(0, 3, 1, 2) for _ in range(2)), torch.randn(8)
+    y = residual_block.activate_and_add(x, bias, other, residual_block.Leak(0.25, 1.5, 2.5))
+    want = {"y": y, "x": x, "other": other, "dtype": 0, "pass": 2, "bias": bias, "blur": None, "sums": None}
+    want.update(batch=2, channels=8, height=3, width=5, slope=0.25, gain=1.5, clamp=2.5, rows=4)
+    check("ResidualBlockParams", want)
 
 
 def test_multi_tensor(check):

@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+import fusedops
 from fusedops import _native
 from fusedops.ops import modulated_conv2d, styled_act
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import Activation, Output, ToRgb
-from fusedops.ops.training import convolution, modulate
+from fusedops.ops.training import convolution, modulate, residual_block
 from fusedops.ops.training import styled_act as trained_pass
 from fusedops.ops.training.convolution import Rules
 from tests.helpers import TOLERANCE, assert_close, exact, needs_torch, random
@@ -144,6 +145,44 @@ def test_the_modulation(kernel_device, launches, dtype, order, trained, shape, d
     compare(run(modulate.share, dtype), twin, [weight, styles], order, dtype if order == 2 else None)
     assert launches == ["modulate", "modulate_backward"] + ["modulate_backward"] * (len(launches) - 2)
     assert run(modulate.share, dtype)(weight, styles).weights.requires_grad == weight.requires_grad
+
+
+@DTYPES
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("clamp", [None, 2.0])
+@pytest.mark.parametrize("shape", [[1, 8, 1, 1], [2, 24, 9, 6], [1, 8, 70, 7], [2, 5, 4, 4]], ids=str)
+@pytest.mark.parametrize("tall", [False, True])
+def test_a_residual_blocks_passes(kernel_device, launches, monkeypatch, dtype, order, clamp, shape, tall):
+    monkeypatch.setattr(residual_block, "_THREADS", 0 if tall else 1024)
+    leak, f = residual_block.Leak(0.3, 1.5, clamp), random([4, 4], torch.float32, kernel_device)
+    u, other = (random(shape, dtype, kernel_device, layout).requires_grad_() for layout in ("channels_last", "sliced"))
+    bias = random(shape[1:2], torch.float32, kernel_device, "misaligned").requires_grad_()
+
+    def ours(u, bias, other):
+        return residual_block.activate_and_blur(u, bias, f, leak), residual_block.activate_and_add(u, bias, other, leak)
+
+    def twin(u, bias, other):
+        v = 1.5 * functional.leaky_relu(u + bias[:, None, None], 0.3)
+        v = v if clamp is None else v.clamp(-clamp, clamp)
+        return fusedops.upfirdn2d(v, exact(f), padding=2, impl="ref"), v + other
+
+    for got, want in zip(ours(u, bias, other), twin(*map(exact, (u, bias, other)))):
+        assert_close(got, want)
+    assert launches == ["residual_block"] * 2 or shape[1] % 8
+    compare(
+        *(lambda *t, way=way: [y.double().square() for y in way(*t)] for way in (ours, twin)),
+        [u, bias, other],
+        order,
+        dtype,
+    )
+
+
+def test_a_clamp_in_a_residual_block_makes_nan_finite(kernel_device):
+    u, f = torch.full([1, 8, 4, 4], float("nan"), device=kernel_device), torch.ones(4, 4, device=kernel_device) / 16
+    leak = residual_block.Leak(0.2, 1.0, 3.0)
+    assert residual_block.activate_and_blur(u, None, f, leak)[0, :, 2, 2].eq(-3).all()
+    assert residual_block.activate_and_add(u, None, torch.ones_like(u), leak).eq(-2).all()
+    assert residual_block.activate_and_blur(u, None, f, leak._replace(clamp=None)).isnan().all()
 
 
 CONVOLUTIONS = {

@@ -58,7 +58,7 @@ def call_ops(torch, fusedops):
 
 def call_private_ops(torch):
     from fusedops.ops import modulated_conv2d, softmax, styled_act
-    from fusedops.ops.training import modulate
+    from fusedops.ops.training import modulate, residual_block
     from fusedops.ops.training import styled_act as trained_pass
 
     for dtype, keys in itertools.product((torch.half, torch.bfloat16), (20, 40_001)):
@@ -66,6 +66,8 @@ def call_private_ops(torch):
         softmax.backward(x, softmax.forward(x, torch.zeros(2, 1, 4, keys, dtype=torch.bool), settings), settings)
     x, weight, styles = (torch.zeros(shape, requires_grad=True) for shape in ((2, 8, 4, 4), (3, 8, 1, 1), (2, 8)))
     shared = modulate.share(modulated_conv2d.Modulation(weight, styles), torch.half)
+    blurred = residual_block.activate_and_blur(x, None, torch.ones(4, 4), residual_block.Leak())
+    (blurred.sum() + residual_block.activate_and_add(x, None, x, residual_block.Leak()).sum()).backward()
     for rgb in (None, styled_act.ToRgb(weight.flatten(1), styles)):
         made = trained_pass.evaluate(x, styled_act.Activation(8), modulated_conv2d.input_for(shared), rgb)
         sum(result.sum() for result in made if result is not None).backward(retain_graph=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedops._compat import without_autocast
-from fusedops.ops.routes import Way, route, tensors_among
+from fusedops.ops.routes import reaches_kernel, tensors_among
 
 Tensors = Tuple[Optional[Tensor], ...]
 Function = Callable[..., Tensors]
@@ -51,6 +51,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Tensors:
+        if not tensors_among(gradients):
+            return (None,) * len(ctx.needs_input_grad)
         return (None, None, *ctx.gradient(ctx.saved_tensors, ctx.needs_input_grad[2:], gradients))
 
 
@@ -64,7 +66,7 @@ def with_kernels(compute: Function, gradient: Gradient, twin: Function, *inputs:
     count = len(inputs)
 
     def differentiate(saved: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
-        if route(tensors_among((*saved, *gradients))).way is not Way.KERNEL:
+        if not reaches_kernel((*saved, *gradients)):
             return _by_autograd(twin, saved, wanted, gradients)
         if not torch.is_grad_enabled():
             return gradient(saved, wanted, gradients)

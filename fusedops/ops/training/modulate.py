@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedops import _native
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.modulated_conv2d import Arrangement, Modulation, Shared
-from fusedops.ops.routes import Way, needs_gradient, route, tensors_among
+from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.training.gradients import Tensors, with_kernels
 
 
@@ -27,8 +27,7 @@ def _gradient(m: Modulation, dtype: torch.dtype, wanted: Sequence[bool], gradien
 
 def share(m: Modulation, dtype: torch.dtype) -> Shared:
     """As `modulated_conv2d.share`."""
-    has_kernel = route(tensors_among(m)).way is Way.KERNEL and modulated_conv2d.fits(m)
-    if not (has_kernel and needs_gradient(m)) or needs_gradient([m.input_gain]):
+    if not (needs_gradient(m) and reaches_kernel(m) and modulated_conv2d.fits(m)) or needs_gradient([m.input_gain]):
         return modulated_conv2d.share(m, dtype)
     numbers = m[2:-1]
 

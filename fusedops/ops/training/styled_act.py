@@ -12,7 +12,7 @@ from fusedops import _native
 from fusedops.ops import styled_act
 from fusedops.ops.arguments import aligned
 from fusedops.ops.bias_act import bias_act
-from fusedops.ops.routes import Way, needs_gradient, route, tensors_among
+from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToRgb
 from fusedops.ops.training.gradients import Tensors, with_kernels
 
@@ -84,7 +84,7 @@ def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None =
     """As `styled_act.evaluate`."""
     operands = (x, *act, *(out or ()), *(rgb or ()))
     bare = rgb and ToRgb(rgb.weight, rgb.styles, rgb.gain)
-    has_kernel = act.blur is None and route(tensors_among(operands)).way is Way.KERNEL
+    has_kernel = act.blur is None and reaches_kernel(operands)
     if not (has_kernel and needs_gradient(operands) and styled_act.fits(x, act, out, bare)):
         return styled_act.evaluate(x, act, out, rgb)
     emptied = act._replace(scales=None, noise=None, noise_strength=None, bias=None)

@@ -68,6 +68,7 @@ functions = {{name: getattr(kind, "forward", kind) for name, kind in vars(networ
 print(json.dumps([name for name, function in functions.items() if hasattr(function, "__wrapped__")]))
 """
 WRAPPED = {"modulated_conv2d", "FullyConnectedLayer", "MappingNetwork", "ToRGBLayer"}
+WRAPPED |= {"DiscriminatorBlock", "Discriminator"}
 WRAPPED |= {"SynthesisLayer", "SynthesisBlock", "SynthesisNetwork"}
 
 

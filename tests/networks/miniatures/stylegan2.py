@@ -126,7 +126,7 @@ class Conv2dLayer(nn.Module):
         weight = (self.weight * self.weight_gain).to(x.dtype)
         y = nn.functional.conv2d(x, weight, None, self.down, self.padding * (self.down == 1))
         clamp = self.conv_clamp and self.conv_clamp * gain
-        return bias_act.bias_act(y, self.bias, self.activation, self.act_gain * gain, clamp)
+        return bias_act.bias_act(y, self.bias, self.activation, gain * self.act_gain, clamp)
 
 
 class DiscriminatorBlock(nn.Module):

@@ -94,7 +94,8 @@ def test_a_changed_method_is_left_alone_and_the_log_says_so(tmp_path):
     assert wrapped == WRAPPED - {"SynthesisLayer"}
     differs = "runs as written: it differs from every version that fusedops knows."
     assert f"fusedops: SynthesisLayer.forward of network {differs}" in log
-    assert "fusedops: SynthesisBlock.forward of network runs as written: a gradient is needed." in log
+    reason = "a gradient is needed, and FUSEDOPS_ACCELERATE_TRAINING is not set."
+    assert f"fusedops: SynthesisBlock.forward of network runs as written: {reason}" in log
 
 
 def test_scan_says_the_same(tmp_path, monkeypatch):

@@ -87,7 +87,10 @@ def reference(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
         # Under a trace sizes are tensors, and ONNX wants a convolution's weights to have a fixed shape.
         groups, size = int(channels), [int(side) for side in taps.shape]
         weights = taps.to(image.dtype).repeat(groups, 1, 1, 1).reshape(groups, 1, *size)
-        return functional.conv2d(image, weights, stride=stride, groups=groups)
+        if image.device.type != "cpu":
+            return functional.conv2d(image, weights, stride=stride, groups=groups)
+        # On processors with AVX512-FP16, oneDNN can loop for ever while it compiles a 16-bit depthwise convolution.
+        return functional.conv2d(widen(image), widen(weights), stride=stride, groups=groups).to(image.dtype)
 
     f = f.to(torch.promote_types(f.dtype, x.dtype))
     taps = f if r.flip else f.flip(list(range(f.dim())))

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import fusedops
 from fusedops import _native
+from fusedops.ops import upfirdn2d as op
 from tests.helpers import DTYPES, LAYOUTS, assert_close, derivatives, exact, random
 
 pytestmark = pytest.mark.usefixtures("nothing_is_small")
@@ -233,3 +234,13 @@ def test_channels_last_pixels_that_are_not_whole_packs(kernel_device, dtype, cha
     x, f = values.view(2, 19, 18, channels).permute(0, 3, 1, 2), torch.rand(4, 4).to(kernel_device)
     want = fusedops.upfirdn2d(x.cpu().double(), f.cpu().double(), up, down, [2, 1, 1, 2], impl="ref")
     assert_close(fusedops.upfirdn2d(x, f, up, down, [2, 1, 1, 2]), want)
+
+
+def test_the_reference_never_asks_the_cpu_for_a_16_bit_convolution(monkeypatch):
+    """It would hang on some processors."""
+    dtypes, convolve = [], torch.nn.functional.conv2d
+    monkeypatch.setattr(
+        torch.nn.functional, "conv2d", lambda x, *a, **k: dtypes.append(x.dtype) or convolve(x, *a, **k)
+    )
+    y = op.reference(torch.ones(1, 3, 4, 4).half(), torch.ones(2, 2), op.Resampling(1, 1, 1, 1, 0, 0, 0, 0, False, 1.0))
+    assert (dtypes, y.dtype, y.float().unique().tolist()) == ([torch.float32], torch.float16, [4])

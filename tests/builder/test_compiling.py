@@ -172,7 +172,10 @@ def test_a_failure_is_explained_and_leaves_no_wheel(tmp_path, files, message):
 
 def test_ctrl_c_leaves_the_cache_sound(tmp_path):
     root = repositories.write(tmp_path / "repository", {**SOURCES, "loader.py": LOADER})
-    command = [sys.executable, "-m", "fusedops", "build", str(root), "--arch", "8.0 9.0"]
+    # A shell's background job ignores SIGINT, and its children inherit that.
+    start = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    start += "runpy.run_module('fusedops', run_name='__main__')"
+    command = [sys.executable, "-c", start, "build", str(root), "--arch", "8.0 9.0"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         assert any("compiling" in line for line in process.stdout)
         process.send_signal(signal.SIGINT)

@@ -199,8 +199,12 @@ def opened(name: str, target: Environment, wanted: Architectures) -> Iterator[Wo
     """The log is kept only if the build fails."""
     home = cache.cache_root() / "work"
     home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="build-", dir=home) as folder:
-        workshop = Workshop(Path(os.path.realpath(folder)), name, target, wanted)
+    scratch = tempfile.TemporaryDirectory(prefix="build-", dir=home)
+    try:
+        workshop = Workshop(Path(os.path.realpath(scratch.name)), name, target, wanted)
         yield workshop
         with contextlib.suppress(FileNotFoundError):
             workshop.log.unlink()
+    finally:
+        with contextlib.suppress(OSError):  # After Ctrl+C, a compiler may still be writing there.
+            scratch.cleanup()

@@ -1,6 +1,7 @@
 """What can be checked without a compiler."""
 
 import json
+import os
 import shlex
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from fusedops import cli, prebuilt
-from fusedops.builder import environment, failures, packing, trees, wrapper
+from fusedops.builder import environment, failures, packing, trees, workshop, wrapper
 from fusedops.prebuilt import installed, keys
 from fusedops.toolchain import conda_install
 from fusedops.toolchain.errors import BuildError
@@ -216,3 +217,15 @@ def test_a_stale_wheel_is_refused_and_says_what_differs(built, monkeypatch, chan
     (reason,), advice = installed.answer(built)
     assert change in reason
     assert "fusedops build" in advice
+
+
+def test_a_late_write_to_the_workshop_does_not_hide_ctrl_c(tmp_path, monkeypatch):
+    def write_first(name, *, dir_fd=None, remove=os.rmdir):
+        os.close(os.open(f"{name}/late.o", os.O_CREAT | os.O_WRONLY, dir_fd=dir_fd))
+        remove(name, dir_fd=dir_fd)
+
+    monkeypatch.setenv("FUSEDOPS_CACHE", str(tmp_path))
+    monkeypatch.setattr(workshop, "Workshop", lambda *_: None)
+    monkeypatch.setattr(os, "rmdir", write_first)
+    with pytest.raises(KeyboardInterrupt), workshop.opened("name", None, None):
+        raise KeyboardInterrupt

@@ -20,7 +20,7 @@ def check(x, mask, settings, layout="contiguous"):
     before = dy.clone()
     y = softmax.forward(x, mask, settings)
     assert_close(y, (exact(x) * settings.scale).masked_fill(left_out, -math.inf).softmax(3))
-    assert not y.cpu().float()[left_out].any()
+    assert y.cpu().float()[left_out].eq(0).all()
     p, g = exact(y), exact(dy)
     assert_close(softmax.backward(dy, y, settings), settings.scale * p * (g - (p * g).sum(3, keepdim=True)))
     assert torch.equal(dy.float(), before.float())

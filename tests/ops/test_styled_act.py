@@ -3,7 +3,6 @@ import torch
 from torch.nn import functional
 
 import fusedops
-from fusedops import _native
 from fusedops.ops import styled_act
 from fusedops.ops.styled_act import Activation, Output, ToRgb
 from tests.helpers import DTYPES, LAYOUTS, assert_close, exact, random
@@ -25,13 +24,6 @@ def operands_for(x, planes=3):
     n, c, h, w = x.shape
     shapes = [n, c], [n, 1, h, w], [c], [n, c], [planes, c], [n, c]
     return [x, *(random(shape, torch.promote_types(x.dtype, torch.float32), x.device) for shape in shapes)]
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    names = []
-    monkeypatch.setattr(_native, "listeners", [lambda name, _: names.append(name)])
-    return names
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 import fusedops
-from fusedops import _native
 from fusedops.ops import modulated_conv2d, styled_act
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import Activation, Output, ToRgb
@@ -18,13 +17,6 @@ from tests.helpers import TOLERANCE, assert_close, exact, needs_torch, random
 
 pytestmark = needs_torch(2, 0)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["float16", "float32"])
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    names = []
-    monkeypatch.setattr(_native, "listeners", [lambda name, _: names.append(name)])
-    return names
 
 
 def gradients(function, inputs, order=1):

@@ -35,6 +35,8 @@ def _settings_among(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 def _add_module(module: nn.Module, known: dict[type, bool], parts: list[Any]) -> bool:
     """This runs for some sixty modules before every replay, while the GPU waits."""
     kind, state = type(module), vars(module)
+    if state["training"]:
+        return False
     if kind not in known:
         known[kind] = kind in _CONTAINERS or form_of(kind.forward) is not None
     read = _settings_among(tuple(state))
@@ -44,7 +46,7 @@ def _add_module(module: nn.Module, known: dict[type, bool], parts: list[Any]) ->
     for child in state["_modules"].values():
         if child is not None and (is_observed(child) or not _add_module(child, known, parts)):
             return False
-    return known[kind] and not state["training"]
+    return known[kind]
 
 
 def _add_argument(value: Any, parts: list[Any]) -> bool:

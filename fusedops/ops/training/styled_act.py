@@ -84,8 +84,8 @@ def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None =
     """As `styled_act.evaluate`."""
     operands = (x, *act, *(out or ()), *(rgb or ()))
     bare = rgb and ToRgb(rgb.weight, rgb.styles, rgb.gain)
-    has_kernel = act.blur is None and reaches_kernel(operands)
-    if not (has_kernel and needs_gradient(operands) and styled_act.fits(x, act, out, bare)):
+    is_recorded = act.blur is None and needs_gradient(operands)
+    if not (is_recorded and reaches_kernel(operands) and styled_act.fits(x, act, out, bare)):
         return styled_act.evaluate(x, act, out, rgb)
     emptied = act._replace(scales=None, noise=None, noise_strength=None, bias=None)
     site = _Site(emptied, out and out._replace(styles=None), 1.0 if rgb is None else rgb.gain)

@@ -34,7 +34,7 @@ def correct(tmp_path):
 )
 def test_its_own_architectures_are_replaced(correct, own):
     words, cures = correct("nvcc", f"-c a.cu {own} -O3 -ccbin theirs -Darch=1")
-    assert not any("35" in word or word == "theirs" for word in words)
+    assert not [word for word in words if "sm_35" in word or "compute_35" in word or word == "theirs"]
     assert {"-O3", "-Darch=1", "ours", "-gencode=arch=compute_86,code=sm_86"} <= set(words)
     assert cures == ["replaced its own architecture flags"]
 

@@ -45,7 +45,7 @@ setup(
     ],
     package_data={
         "fusedops": ["py.typed"],
-        "fusedops.builder": ["headers/*.h", "headers/THC/*.h"],
+        "fusedops.builder": ["headers/*.h", "headers/*/*.h"],
         "fusedops.dropin.repairs": ["removed.txt"],
         "fusedops.networks": ["known.txt"],
         "fusedops.dropin.startup": ["bin/*"],

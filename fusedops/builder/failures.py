@@ -12,12 +12,18 @@ from fusedops.toolchain.errors import BuildError
 # Of gcc, of nvcc, and of ptxas.
 _COMPILER_ERROR = re.compile(r"(/[^\n:()]+)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error[^:\n]*: (.*)")
 _OTHER_ERROR = re.compile(
-    r"^\s*(\w+(?:Error|Exception): .*|(?:\S*ld|nvcc|ptxas).*(?:error|fatal|cannot).*|error: .*)", re.MULTILINE
+    r"^\s*(\w+(?:Error|Exception): .*|CMake Error.*\n.*|(?:\S*ld|nvcc|ptxas).*(?:error|fatal|cannot).*|error: .*)",
+    re.MULTILINE,
 )
 
 _CAUSES = (
     (r"Killed|out of memory|bad_alloc", "the compiler ran out of memory. Set MAX_JOBS to a lower number."),
     (r"No module named '(\w+)", r"the build imports \1. Install it in the target's environment."),
+    (r"CMake Error.*find_package", "CMake lacks a package. Install that, and add its folder to CMAKE_PREFIX_PATH."),
+    (
+        r"longintrepr\.h|tp_print|__[Pp]yx_",
+        "an old Cython wrote that file, for an older Python. Run today's Cython on its .pyx, or use an older Python.",
+    ),
     (
         r"(\S+): No such file or directory",
         r"\1 is not part of the project, torch or CUDA. Install it, and add its folder to CPATH.",

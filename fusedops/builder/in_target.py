@@ -1,4 +1,5 @@
-"""usage: in_target.py stamp | facts | discover ROOT FILE OUT | compile REQUEST FOLDER | load STUB ROOT MODULE...
+"""usage: in_target.py stamp | facts | missing FILE | discover ROOT FILE OUT
+       in_target.py compile REQUEST FOLDER | load STUB ROOT MODULE...
 
 The builder runs this script with the target's Python, which may have no fusedops.
 """
@@ -58,6 +59,28 @@ def facts() -> None:
         "nvidia_folders": list(map(str, wheels)),
     }
     print(json.dumps(found))
+
+
+def missing(file: str) -> None:
+    """The file lists texts of pyproject.toml and other requirements. It then lists those that are not installed."""
+    metadata, toml, parser = map(importlib.import_module, ("importlib.metadata", "tomli", "packaging.requirements"))
+    texts, wanted = json.loads(Path(file).read_text(encoding="utf-8"))
+    wanted += [line for text in texts for line in toml.loads(text).get("build-system", {}).get("requires", ())]
+    lacking, seen = [], {"torch"}
+    for line in wanted:  # The list grows by the dependencies of what is installed.
+        try:
+            requirement = parser.Requirement(line)
+        except parser.InvalidRequirement:  # Old packages have lines such as "six>=1.5.*".
+            continue
+        if requirement.name in seen or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
+            continue
+        seen.add(requirement.name)
+        try:
+            wanted += metadata.requires(requirement.name) or ()
+        except metadata.PackageNotFoundError:
+            requirement.marker = None
+            lacking.append(str(requirement))
+    Path(file).write_text(json.dumps(lacking), encoding="utf-8")
 
 
 def _asks_to_compile(node: ast.AST, names: set[str]) -> bool:
@@ -171,6 +194,7 @@ if __name__ == "__main__":
     commands: dict[str, Any] = {
         "stamp": stamp,
         "facts": facts,
+        "missing": missing,
         "discover": discover,
         "compile": compile_request,
         "load": load,

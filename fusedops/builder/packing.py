@@ -59,12 +59,7 @@ def unpack(workshop: Workshop, wheel: Path, name: str) -> Path:
 
 
 def check_machine_code(workshop: Workshop, modules: list[Path]) -> None:
-    compiled_cuda = any(source.endswith(".cu") for source in workshop.happened("compiling"))
-    if workshop.happened("expects CUDA") and not compiled_cuda:
-        raise BuildError(
-            f"{workshop.name} has CUDA sources, and its setup.py compiled none of them. The full log is {workshop.log}",
-            "set the variable that its README names for building with CUDA. Your variables are passed on.",
-        )
+    compiled_cuda = bool(workshop.cuda_files("compiled"))
     found = {}
     for module in modules:
         command = [str(workshop.tools.compilers / "bin" / "cuobjdump"), "--list-elf", str(module)]

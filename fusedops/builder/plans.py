@@ -60,7 +60,7 @@ class Plan:
             self.outcome.failures.append(error)
             return
         self.outcome.wheels.extend(sorted(folder.glob("*.whl")))
-        if name.endswith("setup.py"):
+        if name.endswith(("setup.py", "pyproject.toml")):
             self._compiled.update(json.loads((folder / "compiled.json").read_text()))
 
     def _serve_loader(self, shop: Workshop, root: Path, file: Path, destination: Path) -> None:
@@ -84,7 +84,8 @@ class Plan:
         stamp, setups, loaders = tree.stamp(), tree.projects(), tree.loaders()
         if not setups and not loaders:
             raise BuildError(
-                f"{root} has no CUDAExtension or CppExtension, and no call of load, load_inline or get_plugin.",
+                f"{root} has no CUDAExtension or CppExtension, no Python project whose CMake finds torch, "
+                "and no call of load, load_inline or get_plugin.",
                 "name the folder that has the extension.",
             )
         for file in (*setups, *loaders):

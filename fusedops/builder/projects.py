@@ -1,10 +1,10 @@
-"""Builds a project that has a setup.py, from a folder or from anything that pip takes."""
+"""Builds a project that has a setup.py or a pyproject.toml, from a folder or from anything that pip takes."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from fusedops.builder import packing
+from fusedops.builder import packing, requirements
 from fusedops.builder.workshop import Workshop
 from fusedops.toolchain.errors import BuildError
 
@@ -20,12 +20,27 @@ def compile_wheel(workshop: Workshop, requirement: str) -> Path:
         "--disable-pip-version-check",
     ]
     folder = workshop.folder / "own"
-    workshop.run(workshop.target.python, "-m", "pip", "wheel", "-v", *options, "--wheel-dir", folder, "--", requirement)
+    command = [workshop.target.python, "-m", "pip", "wheel", "-v", *options, "--wheel-dir", str(folder)]
+    while True:
+        try:
+            workshop.run(*command, "--", requirement)
+            break
+        except BuildError as failure:
+            if not requirements.bring(workshop, failure):
+                raise
+    # A setup.py may treat its CUDA code as optional, and go on after an error.
+    if workshop.cuda_files("failed") - workshop.cuda_files("compiled"):
+        raise workshop.failure()
     return next(folder.iterdir())
 
 
 def finish(workshop: Workshop, root: Path, command: str, destination: Path) -> None:
     """`root` is the unpacked wheel, and `command` builds it again."""
+    if workshop.happened("expects CUDA") and not workshop.cuda_files("compiled"):
+        raise BuildError(
+            f"{workshop.name} has CUDA sources, and its build compiled none of them. The full log is {workshop.log}",
+            "set the variable that its README names for building with CUDA. Your variables are passed on.",
+        )
     modules = packing.modules_in(root)
     packing.check_machine_code(workshop, modules)
     if not modules:

@@ -15,10 +15,13 @@ from fusedops.toolchain.errors import BuildError
 # Every nvcc from 12.0 accepts this gcc. A later one would make wheels that need a later libstdc++.
 _GCC = "11.4"
 _GCC_FOR_CXX20 = "12"
+# Code from gcc 11 calls functions that RHEL 8's and Ubuntu 20.04's libstdc++ lack. Builds of torch with the C++11 ABI
+# bring those functions along, and earlier builds do not.
+_GCC_FOR_OLD_ABI = "10"
 _MATH_LIBRARIES = ("cublas", "cusparse", "cusolver", "curand", "cufft")
 # Old setup.py files import pkg_resources, which setuptools 82 removed. Without setuptools-scm, a project that takes its
 # version from it gets 0.0.0.
-_BUILD_PACKAGES = ("pip", "setuptools<80", "setuptools-scm<9", "wheel")
+_BUILD_PACKAGES = ("pip", "setuptools<80", "setuptools-scm<9", "wheel", "packaging", "tomli")
 
 
 class Tools(NamedTuple):
@@ -37,7 +40,7 @@ class Tools(NamedTuple):
 
 def _compiler_specs(environment: Environment) -> list[str]:
     subdir, glibc = ("linux-64", "2.17") if platform.machine() == "x86_64" else ("linux-aarch64", "2.28")
-    gcc = _GCC_FOR_CXX20 if environment.standard >= 20 else _GCC
+    gcc = _GCC_FOR_CXX20 if environment.standard >= 20 else _GCC if environment.cxx11_abi else _GCC_FOR_OLD_ABI
     specs = [f"gxx_impl_{subdir}={gcc}", f"sysroot_{subdir}={glibc}", f"cuda-version={environment.cuda}"]
     specs += ["cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-driver-dev", "cuda-cuobjdump"]
     specs.append("cuda-profiler-api")

@@ -18,6 +18,8 @@ MAX_FILES = 100_000
 _LARGE = 5_000_000  # Bytes. A larger file is data, and is linked instead of copied.
 _NOT_SOURCES = ("__pycache__", "wheelhouse", "node_modules", "site-packages")
 _DECLARES = re.compile(rb"\b(CUDAExtension|CppExtension)\b")
+_RUNS_CMAKE = re.compile(rb"(?i)cmake|scikit.build|skbuild")
+_FINDS_TORCH = re.compile(rb"(?i)find_package\s*\(\s*Torch\b")
 _LOADS = re.compile(rb"(?s)cpp_extension.*\bload(_inline)?\b|\bget_plugin\w*\(")
 
 
@@ -44,6 +46,13 @@ def _walk(root: Path) -> Iterator[Path]:
         )
 
 
+def _has_extension(project: Path) -> bool:
+    """A CMakeLists.txt counts only if the project's build runs CMake. Otherwise it may be for a C++ program."""
+    files = map(project.with_name, ("setup.py", "pyproject.toml", "CMakeLists.txt"))
+    setup, pyproject, cmake = (file.read_bytes() if file.is_file() else b"" for file in files)
+    return bool(_DECLARES.search(setup) or (_RUNS_CMAKE.search(setup + pyproject) and _FINDS_TORCH.search(cmake)))
+
+
 class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -64,8 +73,9 @@ class Tree:
         return [file for file in self.files if file.suffix == ".py" and file.is_file()]
 
     def projects(self) -> list[Path]:
-        """The setup.py files that declare an extension."""
-        return [file for file in self._python() if file.name == "setup.py" and _DECLARES.search(file.read_bytes())]
+        """For each project that pip can build and that has an extension, its setup.py or else its pyproject.toml."""
+        named = [file for file in self.files if file.name in ("pyproject.toml", "setup.py") and file.is_file()]
+        return [file for file in {file.parent: file for file in named}.values() if _has_extension(file)]
 
     def loaders(self) -> list[Path]:
         """The files that may ask for an extension to be compiled. NVIDIA's custom_ops only passes requests on."""

@@ -19,6 +19,7 @@ from fusedops.builder import environment, failures, tools, wrapper
 from fusedops.builder.environment import Environment
 from fusedops.toolchain import architectures, cache
 from fusedops.toolchain.architectures import Architectures
+from fusedops.toolchain.errors import BuildError
 
 # A file that includes torch/extension.h takes nvcc about this much memory.
 _JOB_BYTES = 3 << 30
@@ -54,8 +55,11 @@ class Workshop:
             / f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[-80:]}-{folder.name.rpartition('-')[2]}.log"
         )
         self.log.parent.mkdir(exist_ok=True)
+        self._output_start = 0  # Where the last command's output starts in the log, in bytes.
         self.origins: dict[str, str] = {}  # For each folder that is a copy, the user's own.
         self.events: list[tuple[str, str]] = []
+        self.brought = folder / "brought"  # Links to the packages that only the build needs.
+        self.brought.mkdir()
         self._check_architectures()
         self._lay_out_cuda()
         self._write_wrappers()
@@ -121,6 +125,7 @@ class Workshop:
         gcc, gxx = str(home / "bin" / "gcc"), str(home / "bin" / "g++")
         listed = [f"{code}{'+PTX' * (code in self.wanted.ptx)}" for code in self.wanted.machine_code]
         startup = wrapper.plain_link(self.folder, str(Path(__file__).with_name("startup")))
+        programs = [str(home / "bin"), os.path.dirname(self.target.python), ours.get("PATH", "")]
         return {
             **dict.fromkeys(_SWITCHES, "1"),
             "MAX_JOBS": str(job_count()),
@@ -131,7 +136,8 @@ class Workshop:
             },
             **{"CC": gcc, "CXX": gxx, "LDSHARED": f"{gxx} -shared", "LDCXXSHARED": f"{gxx} -shared"},
             **{"CUDA_HOME": str(home), "CUDA_PATH": str(home), "TORCH_CUDA_ARCH_LIST": ";".join(listed)},
-            "PATH": os.pathsep.join([str(home / "bin"), os.path.dirname(self.target.python), ours.get("PATH", "")]),
+            "Torch_DIR": str(self.folder / "torch" / "share" / "cmake" / "Torch"),
+            "PATH": os.pathsep.join([*programs, *map(str, self.brought.glob("*/bin"))]),
             "PYTHONPATH": os.pathsep.join([startup, str(self.tools.packages)]),
             "FUSEDOPS_WORK": str(self.folder),
             "TORCH_EXTENSIONS_DIR": str(self.folder / "extensions"),
@@ -145,6 +151,9 @@ class Workshop:
 
     def happened(self, kind: str) -> list[str]:
         return list(dict.fromkeys(text for event, text in self.events if event == kind))
+
+    def cuda_files(self, event: str) -> set[str]:
+        return {file for file in self.happened(event) if file.endswith(".cu")}
 
     def tell(self, kind: str, text: str) -> None:
         if (kind, text) not in self.events and kind in ("compiling", "cure"):
@@ -174,7 +183,7 @@ class Workshop:
         with self.log.open("ab") as log:
             log.write(os.fsencode(f"\n$ {' '.join(map(shlex.quote, words))}\n"))
             log.flush()
-            start = log.tell()
+            self._output_start = log.tell()
             process = subprocess.Popen(
                 words,
                 env=self.build_variables() if env is None else env,
@@ -190,8 +199,12 @@ class Workshop:
                     process.send_signal(signal.SIGINT)
                     process.wait()
         if process.returncode:
-            output = self.log.read_bytes()[start:].decode(errors="replace")
-            raise failures.explain(self.name, self.shown(output), self.log, self.happened("missing submodule"))
+            raise self.failure()
+
+    def failure(self) -> BuildError:
+        """Explains what the last command printed."""
+        output = self.log.read_bytes()[self._output_start :].decode(errors="replace")
+        return failures.explain(self.name, self.shown(output), self.log, self.happened("missing submodule"))
 
 
 @contextlib.contextmanager

@@ -18,11 +18,13 @@ from fusedops.toolchain.architectures import Architectures, number
 HEADERS = Path(__file__).with_name("headers")
 ODD = re.compile(r"[^\w@%+=,./-]")  # nvcc and ninja pass a path with such a character through a shell, unquoted.
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
+_C_STANDARD = re.compile(r"-std=(c|gnu)\d\w")
 # What in a source file shows that it has needed the headers' cures.
 _SIGNS = {
     rb"AT_DISPATCH_\w+\s*\([^\"]*?\.type\(\)\s*,": "let AT_DISPATCH take x.type()",
     rb"\b(AT_CHECK|CHECK_(EQ|NE|LE|LT|GE|GT))\s*\(": "restored torch's old macros for checks",
-    rb"include\s*[<\"]THC/THC(General)?\.h": "stood in for THC's headers",
+    rb"include\s*[<\"](TH/TH|THC/THC(General|Blas)?)\.h": "stood in for the headers of TH and THC",
+    rb"\bfloat\s+lerp\s*\(\s*float": "kept C++20's lerp from clashing with its own",
 }
 
 Report = Callable[[str, str], None]
@@ -76,7 +78,7 @@ def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path,
         if prefix is not None and ODD.search(word):
             words[index] = prefix + plain_link(work, word[len(prefix) :])
     words = [*settings["first_includes"], *words, "-isystem", str(work / "cuda" / "include")]
-    if any(word.endswith(".c") for word in words):
+    if role != "g++" and any(word.endswith(".c") for word in words):  # g++ compiles such a file as C++.
         return words
     asked, words = _without(words, "--?std")
     years = [int(year) for flag in asked for year in re.findall(r"\+\+(1[147]|2\d)$", flag)]
@@ -102,6 +104,8 @@ def main(folder: str, role: str, *arguments: str) -> int:
     settings = json.loads((work / "settings.json").read_text(encoding="utf-8"))
 
     def report(kind: str, text: str) -> None:
+        if "CMakeFiles" in Path.cwd().parts or "/tmpxft_" in text:  # CMake or nvcc is examining a compiler.
+            return
         with (work / "events").open("a", encoding="utf-8") as events:
             events.write(json.dumps([kind, text]) + "\n")
 
@@ -112,11 +116,15 @@ def main(folder: str, role: str, *arguments: str) -> int:
         elif role == "nvcc" and "-o" in words:  # It links device code.
             words = _for_nvcc(words, settings, report)
         return subprocess.call([settings[role], *words])
+    if role == "g++" and sources[0].endswith(".c") and any(map(_C_STANDARD.fullmatch, words)):
+        report("cure", "compiled its C files as C, which torch hands to g++")
+        role, words = "gcc", [word for word in words if not word.startswith("-std=c++")]
     words = corrected(role, words, settings, work, report)
     if "-MF" not in words and "-c" in words:
         words += ["-MD", "-MF", str(work / f"{os.getpid()}.d")]
     report("compiling", os.path.realpath(sources[0]))
     status = subprocess.call([settings[role], *words])
+    report("failed" if status else "compiled", os.path.realpath(sources[0]))
     rule = Path(words[words.index("-MF") + 1]) if "-MF" in words else None
     for path in _own_files(rule, settings) if rule and not status else ():
         report("read", path)

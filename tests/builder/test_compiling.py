@@ -4,6 +4,7 @@ They include as little of torch as they can, since torch/extension.h takes a min
 """
 
 import hashlib
+import re
 import signal
 import subprocess
 import sys
@@ -31,18 +32,45 @@ static PyModuleDef module = {PyModuleDef_HEAD_INIT, "module", nullptr, -1, metho
 #define INIT(name) JOIN(PyInit_, name)
 PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
 """
-KERNEL = '#include "value.h"\n__global__ void fill(int* to) { *to = VALUE; }\nint answer() { return VALUE; }\n'
+KERNEL = """
+#include "value.h"
+inline __host__ __device__ float lerp(float a, float b, float t) { return a + t * (b - a); }
+__global__ void fill(int* to) { *to = VALUE; }
+int answer() { return lerp(0.f, 2.f * VALUE, 0.5f); }
+"""
 SOURCES = {"src/module.cpp": MODULE, "src/kernel.cu": KERNEL, "src/value.h": "#define VALUE 42\n"}
 # As it would have been written in 2019.
 OLD_CODE = """
-#include <ATen/Dispatch.h>
-#include <ATen/core/Tensor.h>
+#include <THC/THC.h>
+extern "C" void gemm(int on_a, int on_b, int m, int n, int k, float* a, float* b, float* c, int pitch) {
+  THFloatBlas_gemm(on_a, on_b, m, n, k, 2, a, pitch, b, pitch, 3, c, pitch);
+}
+extern "C" void gemv(int on_a, int m, int n, float* a, float* x, float* y, int pitch) {
+  THFloatBlas_gemv(on_a, m, n, 2, a, pitch, x, pitch, 3, y, 1);
+}
+void on_gpu(float* a) { THCudaBlas_Sgemm(nullptr, 'n', 't', 1, 1, 1, 1, a, 1, a, 1, 0, a + 1, 1); }
 int old(const at::Tensor& x) {
   AT_CHECK(x.dim() == 1, "x must have one axis");
   uint8_t size = 0;
   AT_DISPATCH_FLOATING_TYPES(x.type(), "old", [&] { size = sizeof(scalar_t); });
   return size;
 }
+"""
+# Each matrix is the corner of one that is 8 by 8, stored column by column.
+PRODUCTS = """
+import ctypes, itertools, torch, thing._C
+library = ctypes.CDLL(thing._C.__file__)
+def after(operation, x, rows, columns):
+    return (x.T if operation == "t" else x)[:rows, :columns]
+for on_a, on_b in itertools.product("nt", "nt"):
+    a, b, c, y = torch.randint(9, (4, 8, 8)).float().transpose(1, 2)
+    pa, pb, pc, py = (ctypes.c_void_p(x.data_ptr()) for x in (a, b, c, y))
+    product, vector = c.clone(), y.clone()
+    product[:3, :4] = 2 * after(on_a, a, 3, 5) @ after(on_b, b, 5, 4) + 3 * c[:3, :4]
+    library.gemm(ord(on_a), ord(on_b), 3, 4, 5, pa, pb, pc, 8)
+    vector[:3, 0] = 2 * after(on_a, a, 3, 5) @ b[0, :5] + 3 * y[:3, 0]
+    library.gemv(ord(on_a), *((5, 3) if on_a == "t" else (3, 5)), pa, pb, py, 8)
+    print(torch.equal(c, product), torch.equal(y, vector))
 """
 SETUP = """
 import torch
@@ -63,6 +91,50 @@ setup(
     cmdclass={"build_ext": BuildExtension},
 )
 """
+# It goes on without its CUDA code if that does not compile.
+FORGIVING = """
+class Forgiving(BuildExtension):
+    def build_extension(self, extension):
+        try:
+            super().build_extension(extension)
+        except Exception:
+            self.extensions.remove(extension)
+setup(
+"""
+# It declares one package that the environment lacks, imports another, and has a switch of its own.
+DEMANDING = {
+    "pyproject.toml": """[build-system]\r\nrequires = ["torch<1", "cffi", "absent; os_name == 'nt'"]\r\n""",
+    "src/seven.c": "int seven(void) { int new = 7; return new; }",
+    "src/plain.cpp": MODULE + 'extern "C" int seven();\nint answer() { return seven(); }\n',
+    "setup.py": """
+import os, cffi, pycparser, pybind11
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+assert os.getenv("THING_FORCE_BUILD", "FALSE") == "TRUE", "it would download a wheel"
+plain = CppExtension("plain", ["src/plain.cpp", "src/seven.c"], extra_compile_args=["-std=c99"])
+setup(name="thing", packages=[], ext_modules=[plain], cmdclass={"build_ext": BuildExtension})
+""",
+}
+WITH_CMAKE = {
+    "pyproject.toml": """
+[build-system]
+requires = ["scikit-build-core", "cmake"]
+build-backend = "scikit_build_core.build"
+[project]
+name = "thing"
+version = "1"
+""",
+    "CMakeLists.txt": """
+cmake_minimum_required(VERSION 3.18)
+project(thing LANGUAGES CXX CUDA)
+find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
+find_package(Torch REQUIRED)
+Python_add_library(made src/module.cpp src/kernel.cu)
+target_compile_definitions(made PRIVATE TORCH_EXTENSION_NAME=made)
+install(TARGETS made LIBRARY DESTINATION .)
+""",
+}
 PLAIN = MODULE + "int answer() { return 7; }\n"
 LOADER = """
 import os
@@ -100,7 +172,7 @@ def test_a_setup_py_of_2019(tmp_path):
     before, result = contents(root), build(root)
     assert result.returncode == 0, result.stdout + result.stderr
     assert contents(root) == before
-    for cure in ("architecture flags", "raised its -std", "x.type()", "old macros", "about the GPU"):
+    for cure in ("architecture flags", "raised its -std", "x.type()", "old macros", "about the GPU", "TH and THC"):
         assert cure in result.stdout
     (wheel,) = (tmp_path / "wheelhouse").iterdir()
     assert wheel.name.startswith("thing-1.5-")
@@ -110,6 +182,7 @@ def test_a_setup_py_of_2019(tmp_path):
     variables = install([wheel], tmp_path / "site")
     program = "import sys, plain, thing._C; print(plain.answer(), thing._C.answer(), 'fusedops' in sys.modules)"
     assert output_of("-c", program, **variables) == "7 42 False"
+    assert output_of("-c", PRODUCTS, **variables).split() == ["True"] * 8
     for name in ("plain", "thing._C"):
         error = python("-c", f"import torch; torch.__version__ = '1.0.0'; import {name}", **variables).stderr
         assert f"thing was built for torch {torch.__version__}" in error
@@ -118,6 +191,26 @@ def test_a_setup_py_of_2019(tmp_path):
     wheel.unlink()
     assert "compiling" not in build(root).stdout
     assert wheel.exists()
+
+
+def test_what_only_the_build_needs_is_brought(tmp_path):
+    result = build(repositories.write(tmp_path / "repository", DEMANDING))
+    assert result.returncode == 0, result.stdout + result.stderr
+    for cure in ("brought pybind11", "set THING_FORCE_BUILD=TRUE", "C files as C"):
+        assert cure in result.stdout
+    assert "brought torch" not in result.stdout
+    assert "absent" not in result.stdout
+    variables = install((tmp_path / "wheelhouse").iterdir(), tmp_path / "site")
+    assert output_of("-c", "import plain; print(plain.answer())", **variables) == "7"
+    assert "No module named 'pybind11'" in python("-c", "import pybind11", **variables).stderr
+
+
+def test_a_project_that_builds_with_cmake(tmp_path):
+    result = build(repositories.write(tmp_path / "repository", {**SOURCES, **WITH_CMAKE}))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert sorted(re.findall(r"compiling (\S+)", result.stdout)) == ["kernel.cu", "module.cpp"]
+    variables = install((tmp_path / "wheelhouse").iterdir(), tmp_path / "site")
+    assert output_of("-c", "import made; print(made.answer())", **variables) == "42"
 
 
 def test_extensions_that_are_compiled_at_import(tmp_path):
@@ -158,8 +251,17 @@ def test_run_builds_what_is_missing_once_for_all_ranks(tmp_path):
         ),
         ({"loader.py": LOADER, "src/kernel.cu": "__global__ void fill() {}"}, "undefined symbol"),
         ({"setup.py": SETUP.replace("torch.cuda.is_available()", "False"), "thing/__init__.py": ""}, "compiled none"),
+        (
+            {
+                "setup.py": SETUP.replace("\nsetup(\n", FORGIVING).replace(": BuildExtension", ": Forgiving"),
+                "thing/__init__.py": "",
+                "src/old.cpp": "",
+                "src/kernel.cu": "int answer() { return nothing; }",
+            },
+            'src/kernel.cu:1: identifier "nothing"',
+        ),
     ],
-    ids=["a compiler error", "it does not load", "no CUDA code"],
+    ids=["a compiler error", "it does not load", "no CUDA code", "an error that setup.py hides"],
 )
 def test_a_failure_is_explained_and_leaves_no_wheel(tmp_path, files, message):
     root = repositories.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **files})

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fusedops import cli, prebuilt
-from fusedops.builder import environment, failures, packing, trees, workshop, wrapper
+from fusedops.builder import environment, failures, packing, tools, trees, workshop, wrapper
 from fusedops.prebuilt import installed, keys
 from fusedops.toolchain import conda_install
 from fusedops.toolchain.errors import BuildError
@@ -57,6 +57,16 @@ def test_c_gets_no_flag_of_cxx(correct):
     assert "-include" not in correct("gcc", "-c a.c -std=c99")[0]
 
 
+def test_a_c_file_that_gxx_compiles_gets_the_cures(correct):
+    assert "-include" in correct("g++", "-c a.c")[0]
+
+
+@pytest.mark.parametrize(("cxx11_abi", "standard", "gcc"), [(0, 17, "10"), (1, 17, "11.4"), (1, 20, "12")])
+def test_gcc_is_no_later_than_torch_allows_for_old_systems(cxx11_abi, standard, gcc):
+    target = environment.Environment(*[None] * 7, cxx11_abi, standard, "", [])
+    assert tools._compiler_specs(target)[0].endswith(f"={gcc}")
+
+
 def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
     odd = tmp_path / "it's $(a) folder"
     words, _ = correct("nvcc", f"-c a.cu {shlex.quote(f'-I{odd}')}")
@@ -70,6 +80,12 @@ def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
         ("x\n/a/b.cu(12): error: no member\n/a/c.cu(1): error: later", "/a/b.cu:12: no member", "does not compile"),
         ("  /a b/c.cpp:3:10: fatal error: glm/glm.h: No such file or directory", "/a b/c.cpp:3: glm/glm.h", "CPATH"),
         ("Traceback\nModuleNotFoundError: No module named 'Cython'", "No module named", "imports Cython"),
+        ("/a/k.c:181:12: fatal error: longintrepr.h: No such file or directory", "/a/k.c:181", "an old Cython"),
+        (
+            "  CMake Error at CMakeLists.txt:5 (find_package):\n    No Eigen3\nerror: later",
+            "Eigen3",
+            "CMAKE_PREFIX_PATH",
+        ),
         ("g++: fatal error: Killed signal terminated program cc1plus", "Killed", "MAX_JOBS"),
         ("/x/ld: cannot find -lfoo", "cannot find -lfoo", "library foo"),
     ],
@@ -111,6 +127,11 @@ def test_the_guard_comes_before_any_code_and_changes_nothing_else(source, monkey
 def test_what_a_folder_has_to_build(tmp_path, monkeypatch):
     files = {
         "ops/setup.py": "CUDAExtension()",
+        "ops/pyproject.toml": "",
+        "cmake/pyproject.toml": 'requires = ["scikit-build-core"]',
+        "program/setup.py": "setup()",
+        "cmake/CMakeLists.txt": "find_package(Torch REQUIRED)",
+        "program/CMakeLists.txt": "find_package(Torch REQUIRED)",
         "setup.py": "setup()",
         "a.py": "from torch.utils.cpp_extension import load",
         "b.py": "custom_ops.get_plugin('b')",
@@ -119,7 +140,8 @@ def test_what_a_folder_has_to_build(tmp_path, monkeypatch):
         "env/setup.py": "CppExtension()",
     }
     tree = trees.Tree(repositories.write(tmp_path, files))
-    assert (tree.projects(), tree.loaders()) == ([tmp_path / "ops/setup.py"], [tmp_path / "a.py", tmp_path / "b.py"])
+    assert tree.projects() == [tmp_path / "cmake/pyproject.toml", tmp_path / "ops/setup.py"]
+    assert tree.loaders() == [tmp_path / "a.py", tmp_path / "b.py"]
     stamp = tree.stamp()
     repositories.write(tmp_path, {"wheelhouse/a.whl": "", "__pycache__/a.pyc": ""})
     assert trees.Tree(tmp_path).stamp() == stamp

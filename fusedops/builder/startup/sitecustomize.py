@@ -5,12 +5,17 @@ from __future__ import annotations
 import importlib.machinery
 import json
 import os
+import re
 import sys
 import types
 from pathlib import Path
 from typing import Any
 
 _WORK = Path(os.environ["FUSEDOPS_WORK"])
+_USES_CUDA = re.compile(r"(?m)^(?!\s*(from |import |#)).*\b(CUDAExtension\b|(LANGUAGES|enable_language)\b.*\bCUDA\b)")
+# A project's own switch, such as getenv("THING_FORCE_BUILD", "FALSE") == "TRUE", with the value that turns it on.
+# Without the switch the project downloads a wheel, or leaves its CUDA code out.
+_SWITCH = re.compile(r"""(?i)["'](\w+_FORCE_(?:BUILD|CUDA))["'][^()]*\)\s*==\s*["'](1|true|on|yes)["']""")
 
 
 def _report(kind: str, text: str = "") -> None:
@@ -38,9 +43,24 @@ def _pretend(torch: Any) -> None:
     answers.update(get_device_capability=(major, minor), get_device_properties=gpu)
     for name, value in {**answers, "get_arch_list": [f"sm_{word.replace('.', '')}" for word in wanted]}.items():
         answer(name, value)
-    setup = Path("setup.py")
-    if setup.is_file() and b"CUDAExtension" in setup.read_bytes() and any(Path().rglob("*.cu")):
+
+
+def _text(name: str) -> str:
+    return Path(name).read_text("utf-8-sig", "replace") if Path(name).is_file() else ""
+
+
+def _examine_project() -> None:
+    """pip runs a project's build in the project's folder. For an sdist or a URL, only then can its files be read."""
+    setup, pyproject = _text("setup.py"), _text("pyproject.toml")
+    if pyproject:
+        _report("pyproject", pyproject)
+    cmake = _text("CMakeLists.txt") if re.search("(?i)cmake|scikit.build|skbuild", setup + pyproject) else ""
+    if _USES_CUDA.search(f"{setup}\n{cmake}") and any(Path().rglob("*.cu")):
         _report("expects CUDA")
+    for name, value in _SWITCH.findall(setup):
+        if os.environ.get(name) is None:
+            os.environ[name] = value
+            _report("cure", f"set {name}={value}")
 
 
 def _redirect(loaders: Any) -> None:
@@ -67,3 +87,5 @@ class _Finder:
 
 
 sys.meta_path.insert(0, _Finder())
+sys.path.extend(map(str, sorted(_WORK.glob("brought/*"))))
+_examine_project()

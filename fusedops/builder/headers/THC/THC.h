@@ -3,15 +3,12 @@
 
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAContext.h>
+#include <TH/TH.h>
+#include <THC/THCBlas.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 
-struct THCState;
-
 #define THCudaCheck C10_CUDA_CHECK
-#define THAssert TORCH_INTERNAL_ASSERT
-#define THError(...) TORCH_CHECK(false, __VA_ARGS__)
-#define THArgCheck(condition, index, ...) TORCH_CHECK(condition, __VA_ARGS__)
 #define THCState_getCurrentStream(state) at::cuda::getCurrentCUDAStream()
 #define THCState_getCurrentBlasHandle(state) at::cuda::getCurrentCUDABlasHandle()
 // at::globalContext().lazyInitCUDA() used to return the state, which nothing needs now.

@@ -25,6 +25,10 @@ _CAUSES = (
         "an old Cython wrote that file, for an older Python. Run today's Cython on its .pyx, or use an older Python.",
     ),
     (
+        r"(\S+): cannot open shared object",
+        r"it needs \1, which this torch does not load. Add that library's folder to LD_LIBRARY_PATH, also for running.",
+    ),
+    (
         r"(\S+): No such file or directory",
         r"\1 is not part of the project, torch or CUDA. Install it, and add its folder to CPATH.",
     ),

@@ -92,6 +92,19 @@ def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path,
     return [*words, f"-std={dialect}++{max([settings['standard'], *years])}", abi, *cures]
 
 
+def for_linking(words: list[str], work: Path) -> list[str]:
+    """torch's CMake files name CUDA libraries that the module may not call, and that torch may not load for it."""
+
+    def is_library(word: str) -> bool:
+        return word.endswith(".so") and Path(word).parent == work / "cuda" / "lib64"
+
+    return [
+        part
+        for word in words
+        for part in (("-Wl,--push-state,--as-needed", word, "-Wl,--pop-state") if is_library(word) else (word,))
+    ]
+
+
 def _own_files(dependencies: Path, settings: dict[str, Any]) -> list[str]:
     """The files of a make rule that are neither the toolchain's, torch's nor Python's."""
     text = os.fsdecode(dependencies.read_bytes()).replace("\\\n", " ").partition(": ")[2]
@@ -115,6 +128,8 @@ def main(folder: str, role: str, *arguments: str) -> int:
             report("asked nvcc", "")
         elif role == "nvcc" and "-o" in words:  # It links device code.
             words = _for_nvcc(words, settings, report)
+        elif role != "nvcc":
+            words = for_linking(words, work)
         return subprocess.call([settings[role], *words])
     if role == "g++" and sources[0].endswith(".c") and any(map(_C_STANDARD.fullmatch, words)):
         report("cure", "compiled its C files as C, which torch hands to g++")

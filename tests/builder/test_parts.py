@@ -67,6 +67,12 @@ def test_gcc_is_no_later_than_torch_allows_for_old_systems(cxx11_abi, standard, 
     assert tools._compiler_specs(target)[0].endswith(f"={gcc}")
 
 
+def test_a_cuda_library_is_linked_only_if_it_is_called(tmp_path):
+    library = str(tmp_path / "cuda/lib64/libnvrtc.so")
+    words = wrapper.for_linking(["-o", "a.so", library, "/torch/libtorch.so"], tmp_path)
+    assert words == ["-o", "a.so", "-Wl,--push-state,--as-needed", library, "-Wl,--pop-state", "/torch/libtorch.so"]
+
+
 def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
     odd = tmp_path / "it's $(a) folder"
     words, _ = correct("nvcc", f"-c a.cu {shlex.quote(f'-I{odd}')}")
@@ -86,6 +92,7 @@ def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
             "Eigen3",
             "CMAKE_PREFIX_PATH",
         ),
+        ("error: libx.so.1: cannot open shared object file: No such file or directory", "libx", "needs libx.so.1,"),
         ("g++: fatal error: Killed signal terminated program cc1plus", "Killed", "MAX_JOBS"),
         ("/x/ld: cannot find -lfoo", "cannot find -lfoo", "library foo"),
     ],

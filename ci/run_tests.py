@@ -76,7 +76,8 @@ def _with_absolute_paths(arguments: list[str]) -> list[str]:
     """pytest runs in another folder. Unless some tests are named, it gets them all, and several processes."""
     is_test = [Path(word.partition("::")[0]).absolute().is_relative_to(ROOT / "tests") for word in arguments]
     if not any(is_test):
-        return [str(ROOT / "tests"), "-n", "auto", "--maxprocesses=8", *arguments]
+        # The tests that compile or start programs stand together. Without stealing, one process ends minutes late.
+        return [str(ROOT / "tests"), "-n", "auto", "--maxprocesses=8", "--dist=worksteal", *arguments]
     return [str(Path.cwd() / word) if named else word for word, named in zip(arguments, is_test, strict=True)]
 
 

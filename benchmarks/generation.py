@@ -19,7 +19,7 @@ from families import DEVICE, WRAPPERS, Networks, build, load_sides, milliseconds
 from torch import Tensor
 
 import fusedops
-from fusedops.networks import graphs, patching
+from fusedops.networks import graphs, recognition
 
 
 def prepare(family: str, pixels: int) -> Networks:
@@ -48,7 +48,7 @@ def captured(run: Callable[[], Any]) -> Callable[[], Any]:
 @contextlib.contextmanager
 def accelerated(networks: Networks) -> Iterator[None]:
     """Afterwards the network runs as written again."""
-    with mock.patch.dict(patching._included), mock.patch.object(graphs, "_devices", {}):
+    with mock.patch.dict(recognition.included), mock.patch.object(graphs, "_devices", {}):
         for part in networks.parts:
             fusedops.accelerate(part)
         yield
@@ -77,7 +77,7 @@ def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argpa
         with mock.patch.object(graphs, "MAX_BATCH", 0):
             figures("without graphs")
         row["accelerated"] = milliseconds(run, options.passes, 3)
-        row["graphs' MB"] = sum(d.pool.size for d in graphs._devices.values() if d.pool and d.count()) // 10**6
+        row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) // 10**6
         if options.profile:
             list_kernels(run)
 

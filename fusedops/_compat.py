@@ -150,6 +150,30 @@ def stop_allocating_to_pool(device: int, pool: Any) -> None:
             return
 
 
+def unowned(x: torch.Tensor) -> torch.Tensor:
+    """The same memory, which the allocator may hand out again once x is gone. From torch 2.1."""
+    storage = x.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), x.device, storage.nbytes())
+    with torch.inference_mode(False):
+        return x.detach().new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A long list of floats takes only a few launches. From torch 2.0."""
+    if len(tensors) > 2 and all(tensor.dtype is torch.float32 for tensor in tensors):
+        return list(torch._foreach_mul(tensors, 1.0))
+    return [tensor.clone() for tensor in tensors]
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Such as those of a checkpoint. From torch 2.0."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 def tf32_switches() -> tuple[bool, bool]:
     """Whether float32 convolutions, and matrix products, may use TF32."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul

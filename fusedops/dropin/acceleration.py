@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 SWITCH = "FUSEDOPS_ACCELERATE"
 # A file of the known families has one of these names before its first class. Any other costs nothing more.
-_SIGNS = ("modulated_conv2d", "bias_act", "fused_leaky_relu")
+_SIGNS = ("modulated_conv2d", "bias_act", "fused_leaky_relu", "grid_sample_gradfix")
 _watching = False
 
 

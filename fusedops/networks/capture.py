@@ -51,7 +51,7 @@ def ahead(work: Callable[[], Result]) -> Result:
 
     A graph gets it on a branch, which runs beside the earlier layers. Such kernels are too small to fill the GPU.
     """
-    if _branch is None:
+    if _branch is None or torch.is_grad_enabled():
         return work()
     main = torch.cuda.current_stream()
     if not _branch.results:
@@ -65,15 +65,19 @@ def ahead(work: Callable[[], Result]) -> Result:
     return result
 
 
+def catch_up() -> None:
+    """Let later work that runs `ahead` read what the main line has written so far."""
+    if _branch is not None and _branch.results:
+        _branch.stream.wait_stream(torch.cuda.current_stream())
+
+
 class Pool:
     """The memory that some graphs of the current device share."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: Any, side: Any) -> None:
         self.size = 0
-        self._handle = torch.cuda.graph_pool_handle()
-        # cuBLAS keeps a workspace for each stream, which the graphs then use wherever they are replayed. torch deals
-        # streams out from small sets, and programs seldom compute on those of high priority.
-        self._stream, self._side = torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1)
+        self.keeps: object = None  # Names the forward pass whose intermediate results it holds, if it still does.
+        self._handle, self._stream, self._side = torch.cuda.graph_pool_handle(), stream, side
 
     def record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
         """The graph and the result of `body`, which is not run on the GPU. torch's own helper would also wait for the

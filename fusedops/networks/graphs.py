@@ -1,147 +1,194 @@
 """Replays a network's call as a CUDA graph, once the same call has come a few times.
 
 A graph reads the weights where they lie, and transforms them on every replay, so edits in place need no new graph.
-Anything else that a call depends on is in its signature. The graphs of a device share one pool of memory, so replays
-take turns, and each result is copied out before the next.
+Anything else that a call depends on is in its signature. Graphs share a few pools of memory, so replays take turns, and
+each result is copied out before the next.
 """
 
 from __future__ import annotations
 
+import enum
 import threading
 import weakref
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fusedops import _compat
 from fusedops.networks import capture, log, signatures
+from fusedops.networks.signatures import mapped, tensors_in
 
-MAX_GRAPHS = 16  # On each device.
-MEMORY_SHARE = 0.1  # Of the device's memory, for all its graphs together.
-MAX_BATCH = 16  # Past this the GPU is the limit, and not Python.
+MAX_GRAPHS = 32  # On each device.
+MEMORY_SHARE = 0.1  # Of the device's memory, for all its graphs together. It is twice this once one has a gradient.
+MAX_BATCH = 16  # Without a gradient. Past this the GPU is the limit, and not Python.
 _FIRST_PATIENCE = 3
 _MAX_SIGNATURES = 64  # That are being counted, for each network.
 
+Body = Callable[[], Any]  # Returns the tensors that it takes as inputs, which it has made itself, and its result.
 
-class _Graph(NamedTuple):
+
+class Role(enum.Enum):
+    """Each has a pool, so that what a forward pass keeps outlasts the calls that come before its backward pass."""
+
+    GENERATOR = enum.auto()
+    DISCRIMINATOR = enum.auto()
+    SMALL = enum.auto()
+
+
+class _Stage(NamedTuple):
     graph: Any
     inputs: list[Tensor]
     result: Any
 
 
+class Recording(NamedTuple):
+    """One graph, or a forward pass and the backward pass that reads what it has left in the pool."""
+
+    pool: capture.Pool
+    stages: list[_Stage]
+
+
 class _Device:
     def __init__(self) -> None:
-        self.graphs: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Graph]] = weakref.WeakKeyDictionary()
-        self.pool: capture.Pool | None = None
+        self.graphs: weakref.WeakKeyDictionary[nn.Module, dict[Any, Recording]] = weakref.WeakKeyDictionary()
+        # torch ends a pool with its last graph.
+        self.pools: weakref.WeakValueDictionary[Role, capture.Pool] = weakref.WeakValueDictionary()
+        # cuBLAS keeps a workspace for each stream, in the pool of the first graph that needs it, so pools cannot share
+        # streams. torch deals streams out from small sets, and programs seldom compute on those of high priority.
+        self.streams = {role: [torch.cuda.Stream(priority=-1) for _ in range(2)] for role in Role}
         self.last_replay = torch.cuda.Event()
         self.patience = _FIRST_PATIENCE  # The call that is captured. It doubles whenever graphs are given up.
+        self.trains = False  # Whether a backward pass has been captured.
 
     def count(self) -> int:
         return sum(map(len, self.graphs.values()))
 
-    def release(self) -> None:
-        if self.count():
+    def size(self) -> int:
+        return sum(pool.size for pool in self.pools.values())
+
+    def release(self, roles: Sequence[Role] = tuple(Role)) -> None:
+        before, pools = self.count(), [self.pools.pop(role, None) for role in roles]
+        for network, kept in list(self.graphs.items()):
+            self.graphs[network] = {key: found for key, found in kept.items() if found.pool not in pools}
+        if self.count() < before:
             self.patience *= 2
-        self.graphs.clear()
 
 
-_lock = threading.RLock()
+lock = threading.RLock()  # For every function below that has no `with lock` of its own.
 _devices: dict[int, _Device] = {}
 # How often each signature has come. It is negative after a capture that failed.
 _sightings: weakref.WeakKeyDictionary[nn.Module, dict[Any, int]] = weakref.WeakKeyDictionary()
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple, dict)):
-        return [
-            tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(item)
-        ]
-    return [value] if isinstance(value, Tensor) else []
+def _device() -> _Device:
+    index = _compat.current_device()
+    return _devices.get(index) or _devices.setdefault(index, _Device())
 
 
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
+def can_replay_on(x: Tensor) -> bool:
+    is_current = x.is_cuda and x.get_device() == _compat.current_device()
+    return capture.IS_SUPPORTED and is_current and not _compat.is_capturing()
 
 
-def release() -> None:
-    """Give up every graph. torch takes their memory back when it runs short."""
-    if any(device.graphs for device in _devices.values()) and not _compat.is_capturing():
-        with _lock:
-            for device in _devices.values():
-                device.release()
+def make_room_for_training() -> None:
+    """Give up the graphs that were captured before it was known how much memory training needs. torch takes their
+    memory back when it runs short."""
+    large = (Role.GENERATOR, Role.DISCRIMINATOR)
+    for device in _devices.values():
+        if not device.trains and any(role in device.pools for role in large) and not _compat.is_capturing():
+            with lock:
+                device.release(large)
 
 
-def _replay(device: _Device, graph: _Graph, given: list[Tensor]) -> Any:
-    device.last_replay.wait()
+def find(network: nn.Module, key: Any) -> Recording | None:
+    return _device().graphs.get(network, {}).get(key)
+
+
+def replay(recording: Recording, given: Sequence[Tensor], stage: int = 0) -> Any:
+    """The result's tensors are new ones, unless they are among those given."""
+    (graph, inputs, result), turn = recording.stages[stage], _device().last_replay
+    turn.wait()
+    recording.pool.keeps = None
     with torch.inference_mode(False), torch.no_grad():
-        for own, tensor in zip(graph.inputs, given):
+        for own, tensor in zip(inputs, given):
             own.copy_(tensor)
-        graph.graph.replay()
-    passed_on = {id(own): tensor for own, tensor in zip(graph.inputs, given)}
-    result = _mapped(graph.result, lambda own: passed_on[id(own)] if id(own) in passed_on else own.clone())
-    device.last_replay.record()
-    return result
+        graph.replay()
+    made = tensors_in(result)
+    fresh = dict(zip(map(id, made), _compat.copies_of(made)))
+    fresh.update(zip(map(id, inputs), given))
+    turn.record()
+    return mapped(result, lambda own: fresh[id(own)])
 
 
-def _capture(device: _Device, network: nn.Module, signature: Any, run: Callable[..., Any], given: Any) -> str | None:
-    """Returns why there is no graph, if there is none."""
-    free, total = torch.cuda.mem_get_info()
-    if free < 2 * MEMORY_SHARE * total:
-        return "GPU memory is short"
+def _record(pool: capture.Pool, bodies: Sequence[Body]) -> Recording:
+    recorded = [pool.record(body) for body in bodies]
+    # Inputs are written just before a replay and results are read just after it, so later graphs may use their memory.
+    unowned = {id(tensor): _compat.unowned(tensor) for tensor in tensors_in(recorded)}
+    return Recording(pool, [_Stage(graph, *mapped(made, lambda t: unowned[id(t)])) for graph, made in recorded])
+
+
+def keep(network: nn.Module, key: Any, role: Role, bodies: Sequence[Body], trains: bool = False) -> str | None:
+    """Capture each body in turn. Returns why there is no recording, if there is none."""
+    device, (free, total) = _device(), torch.cuda.mem_get_info()
+    share = MEMORY_SHARE * (2 if trains or device.trains else 1)
+    failure = "GPU memory is short" if free + device.size() < 2 * share * total else capture.obstacle()
+    if failure:
+        return failure
     if device.count() >= MAX_GRAPHS:
         device.release()
-    if device.pool is None or not device.count():  # torch ends a pool with its last graph.
-        device.pool = capture.Pool()
-
-    def body() -> tuple[list[Tensor], Any]:
-        arguments, options = own = _mapped(given, torch.empty_like)
-        return tensors_in(own), run(*arguments, **options)
-
+    if trains:
+        torch.cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
+    pool = device.pools.get(role) or device.pools.setdefault(role, capture.Pool(*device.streams[role]))
     try:
-        graph, (inputs, result) = device.pool.record(body)
+        recording = _record(pool, bodies)
     except RuntimeError as error:
         failure = f"capturing it failed ({str(error).splitlines()[0]})"
     else:
-        if device.pool.size <= MEMORY_SHARE * total:
-            device.graphs.setdefault(network, {})[signature] = _Graph(graph, inputs, result)
+        if device.size() <= share * total:
+            device.graphs.setdefault(network, {})[key] = recording
+            if trains and not device.trains:
+                device.trains, device.patience = True, _FIRST_PATIENCE
             return None
-        failure = f"it would keep more than {MEMORY_SHARE:.0%} of the GPU's memory"
-        del graph, inputs, result
-    device.release()
+        failure = f"it would keep more than {share:.0%} of the GPU's memory"
+        del recording
+    device.release([role])
     torch.cuda.empty_cache()
     return failure
 
 
-def call(network: nn.Module, run: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """`run(*arguments, **options)`, where `run` is the network's known method and no gradient is needed."""
-    given, method = (arguments, options), type(network).forward
+def count_call(network: nn.Module, key: Any, capture_it: Callable[[], str | None]) -> None:
+    """For a call that has no graph. `capture_it` is called once the key has come often enough, and again only if its
+    graph has been given up."""
+    seen = _sightings.setdefault(network, {})
+    if len(seen) >= _MAX_SIGNATURES:
+        seen.clear()
+    count = seen.get(key, 0)
+    seen[key] = count + (count >= 0)
+    if count + 1 >= _device().patience:
+        failure = capture_it()
+        seen[key] = -1 if failure else 0
+        log.note(type(network).forward, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
+
+
+def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[Any, dict[str, Any]]) -> Any:
+    """`run(network, *arguments, **options)` for the pair `given`, where `run` is the network's known method and no
+    gradient is needed."""
     tensors = tensors_in(given)
-    if not (capture.IS_SUPPORTED and tensors[0].is_cuda) or _compat.is_capturing():
-        return run(*arguments, **options)
-    index = tensors[0].get_device()
-    signature = signatures.of_call(network, given, tensors) if tensors[0].shape[:1] <= (MAX_BATCH,) else None
-    if signature is None or index != _compat.current_device():
-        log.note(method, "has no CUDA graph: it is training, has an unknown part or a hook, or has such arguments")
-        return run(*arguments, **options)
-    with _lock:
-        device = _devices.get(index) or _devices.setdefault(index, _Device())
-        graph = device.graphs.get(network, {}).get(signature)
-        if graph is not None:
-            return _replay(device, graph, tensors)
-    result = run(*arguments, **options)  # This also lets cuDNN choose its kernels, which it cannot do in a capture.
-    with _lock:
-        seen = _sightings.setdefault(network, {})
-        if len(seen) >= _MAX_SIGNATURES:
-            seen.clear()
-        count = seen.get(signature, 0)
-        seen[signature] = count + (count >= 0)
-        if count + 1 >= device.patience:
-            failure = capture.obstacle() or _capture(device, network, signature, run, given)
-            seen[signature] = -1 if failure else 0
-            log.note(method, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
+    is_wanted = can_replay_on(tensors[0]) and tensors[0].shape[:1] <= (MAX_BATCH,)
+    signature = signatures.of_call(network, given, tensors) if is_wanted else None
+    if signature is None:
+        return run(network, *given[0], **given[1])
+    with lock:
+        recording = find(network, signature.key)
+        if recording is not None:
+            return replay(recording, tensors)
+
+    def body() -> tuple[list[Tensor], Any]:
+        arguments, options = own = mapped(given, torch.empty_like)
+        return tensors_in(own), run(network, *arguments, **options)
+
+    result = run(network, *given[0], **given[1])  # This lets cuDNN choose its kernels, which it cannot in a capture.
+    with lock:
+        count_call(network, signature.key, lambda: keep(network, signature.key, role, [body]))
     return result

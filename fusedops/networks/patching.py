@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import weakref
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from fusedops._compat import is_autocasting, is_dynamo_tracing
 from fusedops.networks import (
+    augmentation,
     dense,
     digests,
     discriminators,
@@ -28,8 +28,11 @@ from fusedops.networks import (
     stylegan2,
     stylegan3,
     switch,
+    training_graphs,
 )
 from fusedops.networks.flow import AsWritten
+from fusedops.networks.graphs import Role
+from fusedops.networks.signatures import tensors_in
 from fusedops.ops.routes import Way, needs_gradient, route
 from fusedops.ops.training.convolution import Rules
 
@@ -44,10 +47,10 @@ _STEPS: dict[str, flow.Step] = {
 _CHAINS = ("stylegan2.synthesis", "stylegan3.synthesis", "rosinality.generator")
 _MAPPINGS = ("stylegan2.mapping", "stylegan3.mapping")
 _DISCRIMINATOR = "discriminator.network"  # It runs on a flow.Chain too.
+_AUGMENTATION = "training.augmentation"
+_WRAPPED = (*_STEPS, *_CHAINS, *_MAPPINGS, _DISCRIMINATOR, _AUGMENTATION)
 
 _everywhere = False
-# By their ids, the modules and parameters of the networks that `include` was given.
-_included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _is_trained(module: Any) -> bool:
@@ -67,7 +70,7 @@ def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> 
         return "its inputs are not plain tensors"
     if (learns or switch.is_needed_for(form)) and modes.training_obstacle():
         return (
-            f"{'a gradient is needed' if learns else 'it belongs to a discriminator'}, and {modes.training_obstacle()}"
+            f"{'a gradient is needed' if learns else 'it is for training'}, and {modes.training_obstacle()}"
         )
     way, reason, _ = route(tensors[:1])
     if way is not Way.KERNEL:
@@ -80,17 +83,22 @@ def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> 
 def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if form in _STEPS:
         return flow.finish(_STEPS[form](*arguments, **options))
-    owner, *given = arguments
-    steps = discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
-    stand_in = owner if form in _MAPPINGS else flow.Chain(owner, steps)
+    if form == _AUGMENTATION:
+        return augmentation.augment(function, *arguments, **options)
+    steps, role = (discriminators.PARTS, Role.DISCRIMINATOR) if form == _DISCRIMINATOR else (_STEPS, Role.GENERATOR)
 
-    def run(*values: Any, **named: Any) -> Any:
-        return flow.finish(function(stand_in, *values, **named))
+    def run(network: nn.Module, *values: Any, **named: Any) -> Any:
+        return flow.finish(function(network if form in _MAPPINGS else flow.Chain(network, steps), *values, **named))
 
-    repeats = form != "rosinality.generator" or rosinality.repeats(*given, **options)
-    if repeats and form != _DISCRIMINATOR and not modes.current().learns:
-        return graphs.call(owner, run, tuple(given), options)
-    return run(*given, **options)
+    owner, given = arguments[0], (arguments[1:], options)
+    if form == "rosinality.generator" and not rosinality.repeats(*given[0], **options):
+        return run(*arguments, **options)
+    if not modes.current().learns:
+        return graphs.call(owner, Role.SMALL if form in _MAPPINGS else role, run, given)
+    # These may update a moving average, which a pass that is computed again would do twice.
+    if form in _MAPPINGS or (form == "stylegan3.synthesis" and options.get("update_emas")):
+        return run(*arguments, **options)
+    return training_graphs.call(owner, role, run, given)
 
 
 def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -99,12 +107,12 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
     # A method belongs to its module, and a convolution's function to its weight.
     is_method = bool(arguments) and isinstance(arguments[0], nn.Module)
     owner: Any = arguments[0] if is_method else options.get("weight", options.get("w", (*arguments, None, None)[1]))
-    if not (_everywhere or id(owner) in _included):
+    if not (_everywhere or id(owner) in recognition.included):
         return flow.OTHER_ARGUMENTS
-    tensors = graphs.tensors_in((arguments, options))
+    tensors = tensors_in((arguments, options))
     learns = torch.is_grad_enabled() and (needs_gradient(tensors) or (is_method and _is_trained(owner)))
     if learns:
-        graphs.release()  # Training needs the memory.
+        graphs.make_room_for_training()
     obstacle = _obstacle(function, form, tensors, learns)
     if obstacle is not None:
         result = AsWritten(obstacle)
@@ -123,7 +131,7 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
 
 def _wrapped(function: Any) -> Any:
     form, _ = recognition.identify(function)
-    if function in recognition.originals or form is None or form not in (*_STEPS, *_CHAINS, *_MAPPINGS, _DISCRIMINATOR):
+    if function in recognition.originals or form is None or form not in _WRAPPED:
         return function
     known = form
 
@@ -150,10 +158,9 @@ def adopt(kind: type) -> None:
 
 
 def include(network: nn.Module) -> None:
-    modules = list(network.modules())
-    for kind in {base for module in modules for base in type(module).__mro__}:
+    for kind in {base for module in network.modules() for base in type(module).__mro__}:
         adopt(kind)
-    _included.update({id(part): part for part in (*modules, *network.parameters())})
+    recognition.include(network)
 
 
 def include_all() -> None:

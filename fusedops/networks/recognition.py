@@ -22,10 +22,11 @@ from fusedops.networks import digests, log
 
 # The globals that each form calls, and that its fused form stands in for.
 _CALLS = {
+    "training.augmentation": ("upfirdn2d.upsample2d", "upfirdn2d.downsample2d"),
     "discriminator.nvidia_layer": ("conv2d_resample.conv2d_resample", "bias_act.bias_act"),
     "nvidia.dense": ("bias_act.bias_act",),
     "nvidia.resampling": ("_conv2d_wrapper", "upfirdn2d.upfirdn2d"),
-    "nvidia.upsampling": ("upfirdn2d",),
+    "nvidia.resizing": ("upfirdn2d",),
     "stylegan2.mapping": ("normalize_2nd_moment",),
     "stylegan2.convolution": ("conv2d_resample.conv2d_resample",),
     "stylegan2.layer": ("modulated_conv2d", "bias_act.bias_act"),
@@ -42,7 +43,13 @@ _CALLS = {
 kernel_checks: set[Callable[[Path], bool]] = set()
 # For each of our wrappers, the function that it wraps.
 originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# By their ids, the modules and parameters of the networks that are accelerated even without the drop-in.
+included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _identified: weakref.WeakKeyDictionary[Any, tuple[str | None, dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+
+def include(network: nn.Module) -> None:
+    included.update({id(part): part for part in (*network.modules(), *network.parameters())})
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

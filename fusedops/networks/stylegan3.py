@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops.networks import flow, modes
-from fusedops.networks.capture import ahead
+from fusedops.networks.capture import ahead, catch_up
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
@@ -92,6 +92,7 @@ def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor
 def _update_magnitude(layer: Any, x: Tensor) -> None:
     square = torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel()
     layer.magnitude_ema.copy_(square.lerp(layer.magnitude_ema, layer.magnitude_ema_beta))
+    catch_up()
 
 
 def layer(
@@ -102,9 +103,6 @@ def layer(
     force_fp32: bool = False,
     update_emas: bool = False,
 ) -> Features | Tensor | AsWritten:
-    # A layer in eval() mode may be in a CUDA graph, which reads the average on a branch of its own.
-    if update_emas and (modes.training_obstacle() or not self.training):
-        return AsWritten("it is asked to update its moving average")
     outputs, inputs, size, _ = self.weight.shape
     if not (
         noise_mode in ("random", "const", "none")

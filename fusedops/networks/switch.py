@@ -13,4 +13,4 @@ def is_on() -> bool:
 
 
 def is_needed_for(form: str) -> bool:
-    return form.startswith("discriminator.")
+    return form.startswith(("discriminator.", "training."))

@@ -2,6 +2,7 @@ import copy
 import functools
 
 import pytest
+import torch
 
 import fusedops
 from fusedops import _native
@@ -35,6 +36,23 @@ def build(request, monkeypatch, family):
 @pytest.fixture
 def pair(build, kernel_device):
     return build(kernel_device)
+
+
+@pytest.fixture
+def gans(build, kernel_device, monkeypatch):
+    """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+
+    def make(half=False, batch=4):
+        generators, discriminators = (
+            build(kernel_device, half),
+            build(kernel_device, half, families.build_discriminator),
+        )
+        z = families.latents(generators[0], batch)
+        data = z, torch.randn_like(families.draw(generators[0], z))
+        return (*([g.train(), d.train()] for g, d in zip(generators, discriminators)), data)
+
+    return make
 
 
 @pytest.fixture

@@ -55,6 +55,14 @@ def build_discriminator(name, is_real, device, half=False):
     return disturb(network).to(device)
 
 
+def build_augmentation(name, is_real, device, half=False):
+    miniatures.register()
+    if not is_real:
+        return importlib.import_module(f"{miniatures.__name__}.augmentation").AugmentPipe().to(device)
+    kinds = "xflip rotate90 xint scale rotate aniso xfrac brightness contrast lumaflip hue saturation"
+    return importlib.import_module("training.augment").AugmentPipe(**dict.fromkeys(kinds.split(), 1)).to(device)
+
+
 def judge(network, images, **options):
     if not hasattr(network, "b16"):
         return network(images)

@@ -166,10 +166,11 @@ def test_graphs_go_with_their_network_and_give_way_to_training(build):
         assert count() > 0
         if ending == "trained":
             draw(fast, z.requires_grad_())
+            assert not [role for device in graphs._devices.values() for role in device.pools if role.name != "SMALL"]
         else:
             del fast
             gc.collect()
-        assert count() == 0
+            assert count() == 0
 
 
 def test_style_mixing_still_draws_in_python(build, family):

@@ -16,31 +16,9 @@ from fusedops.ops.training import convolution
 from tests.helpers import TORCHRUN, needs_torch, needs_torchrun, output_of, skip_without_convolutions
 from tests.networks import families
 from tests.networks.families import assert_same, difference, draw, judge, latents, layers
-from tests.networks.training import PHASES, gradients_of, loss_of
+from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
 
 pytestmark = needs_torch(2, 0)
-CLOSE = 1e-3  # For gradients. A few activations change sides, by rounding.
-
-
-@pytest.fixture(autouse=True)
-def _switched_on(monkeypatch):
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
-
-
-@pytest.fixture
-def gans(build, kernel_device):
-    """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
-
-    def make(half=False, batch=4):
-        generators, discriminators = (
-            build(kernel_device, half),
-            build(kernel_device, half, families.build_discriminator),
-        )
-        z = latents(generators[0], batch)
-        data = z, torch.randn_like(draw(generators[0], z))
-        return (*([g.train(), d.train()] for g, d in zip(generators, discriminators)), data)
-
-    return make
 
 
 @pytest.fixture
@@ -278,6 +256,7 @@ os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpret
 @needs_torchrun
 @pytest.mark.host
 @pytest.mark.usefixtures("machine")
-def test_two_ranks_share_the_authors_gradients(tmp_path):
+def test_two_ranks_share_the_authors_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
     (tmp_path / "ranks.py").write_text(RANKS)
     assert output_of(*TORCHRUN, "ranks.py", Path(__file__).resolve().parents[2], cwd=tmp_path).count("agree") == 2

@@ -6,6 +6,7 @@ from torch.nn import functional
 from tests.networks.families import draw, judge
 
 PHASES = ("generator", "path length", "discriminator", "R1")
+CLOSE = 1e-3  # For gradients. A few activations change sides, by rounding.
 
 
 def loss_of(phase, generator, discriminator, z, reals, **options):

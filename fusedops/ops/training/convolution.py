@@ -7,7 +7,8 @@ gradient in that operand's place, and takes the other two derivatives.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+import contextlib
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +26,17 @@ class Rules(NamedTuple):
 
     def skips_weights(self) -> bool:
         return all(getattr(self.gradfix, name, False) for name in ("enabled", "weight_gradients_disabled"))
+
+    @contextlib.contextmanager
+    def skipping_weights(self, skips: bool) -> Iterator[None]:
+        """Set the repository's switch as it was for a backward pass that is now computed again, or captured."""
+        names = vars(self.gradfix) if skips != self.skips_weights() else {}
+        before = {name: names.get(name) for name in ("enabled", "weight_gradients_disabled")}
+        names.update(enabled=True, weight_gradients_disabled=skips)
+        try:
+            yield
+        finally:
+            names.update(before)
 
 
 class _Site(NamedTuple):

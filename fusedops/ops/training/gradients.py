@@ -21,7 +21,7 @@ Function = Callable[..., Tensors]
 Gradient = Callable[[Tensors, Sequence[bool], Tensors], Tensors]
 
 
-def _by_autograd(twin: Function, inputs: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
+def by_autograd(twin: Function, inputs: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
     keeps_graph = torch.is_grad_enabled()
 
     def alias(t: Tensor, is_wanted: bool) -> Tensor:
@@ -56,9 +56,13 @@ class _Node(torch.autograd.Function):
         return (None, None, *ctx.gradient(ctx.saved_tensors, ctx.needs_input_grad[2:], gradients))
 
 
-def recomputed(compute: Function, twin: Function, *inputs: Tensor | None) -> Tensors:
-    results: Tensors = _Node.apply(compute, functools.partial(_by_autograd, twin), *inputs)
+def node(compute: Function, gradient: Gradient, *inputs: Tensor | None) -> Tensors:
+    results: Tensors = _Node.apply(compute, gradient, *inputs)
     return results
+
+
+def recomputed(compute: Function, twin: Function, *inputs: Tensor | None) -> Tensors:
+    return node(compute, functools.partial(by_autograd, twin), *inputs)
 
 
 def with_kernels(compute: Function, gradient: Gradient, twin: Function, *inputs: Tensor | None) -> Tensors:
@@ -67,15 +71,14 @@ def with_kernels(compute: Function, gradient: Gradient, twin: Function, *inputs:
 
     def differentiate(saved: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
         if not reaches_kernel((*saved, *gradients)):
-            return _by_autograd(twin, saved, wanted, gradients)
+            return by_autograd(twin, saved, wanted, gradients)
         if not torch.is_grad_enabled():
             return gradient(saved, wanted, gradients)
         return recomputed(
             lambda *both: gradient(both[:count], wanted, both[count:]),
-            lambda *both: _by_autograd(twin, both[:count], wanted, both[count:]),
+            lambda *both: by_autograd(twin, both[:count], wanted, both[count:]),
             *saved,
             *gradients,
         )
 
-    results: Tensors = _Node.apply(compute, differentiate, *inputs)
-    return results
+    return node(compute, differentiate, *inputs)

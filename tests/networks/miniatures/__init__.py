@@ -13,7 +13,7 @@ _NVIDIA = {"FullyConnectedLayer.forward": "nvidia.dense"}
 FORMS = {
     "operations": {
         **dict.fromkeys(["bias_act", "filtered_lrelu", "fused_leaky_relu", "upfirdn2d"], "op"),
-        **dict.fromkeys(["conv2d_resample", "upsample2d"], "pure"),
+        **dict.fromkeys(["conv2d_resample", "upsample2d", "downsample2d"], "pure"),
     },
     "stylegan2": {
         **_NVIDIA,
@@ -26,8 +26,10 @@ FORMS = {
         "SynthesisNetwork.forward": "stylegan2.synthesis",
         "Conv2dLayer.forward": "discriminator.nvidia_layer",
         "DiscriminatorBlock.forward": "discriminator.nvidia_block",
+        "DiscriminatorEpilogue.forward": "pure",
         "Discriminator.forward": "discriminator.network",
     },
+    "augmentation": {"AugmentPipe.forward": "training.augmentation"},
     "stylegan3": {
         "modulated_conv2d": "stylegan3.convolution",
         "SynthesisInput.forward": "stylegan3.input",

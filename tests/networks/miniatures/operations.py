@@ -27,8 +27,12 @@ def upfirdn2d(x, f, up=1, pad=(0, 0)):
     return fusedops.upfirdn2d(x, f, up, padding=[*pad, *pad], impl="ref")
 
 
-def upsample2d(x, f):
-    return fusedops.upsample2d(x, f, impl="ref")
+def upsample2d(x, f, up=2):
+    return fusedops.upsample2d(x, f, up, impl="ref")
+
+
+def downsample2d(x, f, **options):
+    return fusedops.downsample2d(x, f, **options, impl="ref")
 
 
 def filtered_lrelu(*arguments):

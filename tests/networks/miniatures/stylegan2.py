@@ -145,13 +145,21 @@ class DiscriminatorBlock(nn.Module):
         return self.skip(x, gain=0.5**0.5) + self.conv1(self.conv0(x), gain=0.5**0.5), None
 
 
+class DiscriminatorEpilogue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = FullyConnectedLayer(16 * 4 * 4, 1)
+
+    def forward(self, x):
+        return self.out(x.flatten(1))
+
+
 class Discriminator(nn.Module):
     def __init__(self, half=False):
         super().__init__()
         self.b16, self.b8 = DiscriminatorBlock(0, 8, 13, 16, half), DiscriminatorBlock(13, 13, 16, 8, False)
-        self.out = FullyConnectedLayer(16 * 4 * 4, 1)
-        self.b4 = nn.Flatten()
+        self.b4 = DiscriminatorEpilogue()
 
     def forward(self, img, c, **options):
         x, img = self.b16(None, img, **options)
-        return self.out(self.b4(self.b8(x, img, **options)[0]))
+        return self.b4(self.b8(x, img, **options)[0])

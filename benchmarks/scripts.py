@@ -1,0 +1,101 @@
+"""Times whole iterations of a repository's unedited script: on its own kernels, on our ops, and accelerated.
+
+Start it in the checkout. The sides take turns within one run of the script, which is stopped after the last. An
+iteration of `train.py` begins when it asks for data, and one of `projector.py` when its optimizer has stepped. The
+projector's perceptual network is left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import os
+import runpy
+import sys
+import time
+from typing import Any, Iterator
+
+import torch
+from families import WRAPPERS, load_sides, use_plugins
+from generation import show
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import dataloader
+
+from fusedops.dropin import acceleration
+from fusedops.networks import graphs, switch
+
+CYCLE = 16  # Iterations, after which the lazy regularisers repeat.
+_loading = [0.0]  # Seconds spent in the data loader.
+
+
+def iterations(count: int) -> Iterator[None]:
+    yield from [None] * count
+    torch.cuda.synchronize()
+
+
+def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
+    torch.cuda.empty_cache()
+    yield from iterations(CYCLE)  # This fills the allocator's cache again.
+    torch.cuda.reset_peak_memory_stats()
+    start, _loading[0], count = time.perf_counter(), 0.0, options.cycles * CYCLE
+    yield from iterations(count)
+    row = {"ms": 1e3 * (time.perf_counter() - start) / count, "ms of them loading data": 1e3 * _loading[0] / count}
+    row["MB allocated"] = torch.cuda.max_memory_allocated() / 1e6
+    row["MB reserved"] = torch.cuda.max_memory_reserved() / 1e6
+    row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) / 1e6
+    show(row, **case)
+
+
+def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
+    for side in options.sides:
+        use_plugins(options.family, sides["own" if side == "own" else "fusedops"])
+        if side == "accelerated":
+            acceleration.watch_classes(torch)
+        # cuDNN chooses its kernels in the first cycle, and a phase's graphs are captured in its third.
+        yield from iterations((3 if side == "accelerated" else 1) * CYCLE)
+        yield from measure(options, side=side, family=options.family)
+    sys.exit()
+
+
+def follow_training(schedule: Iterator[None]) -> None:
+    kind: Any = dataloader._BaseDataLoaderIter
+    fetch = kind.__next__
+
+    def begin_iteration(loader: Any) -> Any:
+        start, batch = time.perf_counter(), fetch(loader)
+        _loading[0] += time.perf_counter() - start
+        next(schedule)
+        return batch
+
+    kind.__next__ = begin_iteration
+
+
+def follow_projection(schedule: Iterator[None]) -> None:
+    class Pixels(torch.nn.Module):
+        def forward(self, images: torch.Tensor, **_: Any) -> torch.Tensor:
+            return images.flatten(1) / 25500
+
+    util = importlib.import_module("dnnlib.util")
+    open_url = util.open_url
+    vars(util)["open_url"] = lambda url: contextlib.nullcontext() if "vgg16" in url else open_url(url)
+    vars(torch.jit)["load"] = lambda _: Pixels()
+    register_optimizer_step_post_hook(lambda *_: next(schedule))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cycles", type=int, default=2, help=f"of {CYCLE} iterations, to time on each side")
+    parser.add_argument("--sides", type=lambda text: text.split(","), default=["own", "ops", "accelerated"])
+    parser.add_argument("family", choices=WRAPPERS)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+    options = parser.parse_args()
+    os.environ[switch.NAME] = "1"
+    schedule = turns(load_sides(os.getcwd(), options.family, "own" not in options.sides), options)
+    (follow_projection if options.command[0] == "projector.py" else follow_training)(schedule)
+    sys.argv = options.command
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

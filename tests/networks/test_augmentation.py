@@ -1,0 +1,46 @@
+"""NVIDIA's augmentation pipeline draws the same numbers and gives the same images."""
+
+import pytest
+import torch
+
+from fusedops.networks import graphs
+from tests.helpers import needs_torch
+from tests.networks import families
+from tests.networks.families import difference
+
+pytestmark = needs_torch(2, 0)
+
+
+@pytest.fixture
+def pipes(build, kernel_device, family, monkeypatch):
+    if family not in ("stylegan2", "ada"):
+        pytest.skip("StyleGAN2's stands for every family that has one")
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+    return build(kernel_device, make=families.build_augmentation)
+
+
+def derivatives(pipe, images, seed):
+    torch.manual_seed(seed)
+    y = pipe(images)
+    (slope,) = torch.autograd.grad(y.square().sum(), images, create_graph=True)
+    return y, slope, *torch.autograd.grad(slope.square().sum(), images), torch.rand(3, device=images.device)
+
+
+@pytest.mark.parametrize("planes", [1, 3])
+def test_images_derivatives_and_random_numbers_are_the_same(pipes, kernel_device, planes):
+    images = torch.randn(2, planes, 12, 20, device=kernel_device, requires_grad=True)
+    for seed, p in enumerate([1, 0.5, 0, 1, 0.7]):
+        for pipe in pipes:
+            pipe.p.fill_(p)
+        for want, got in zip(*(derivatives(pipe, images, seed) for pipe in pipes)):
+            assert difference(got.contiguous(), want.contiguous()) < 1e-4
+    assert sum(device.count() for device in graphs._devices.values()) == images.is_cuda
+
+
+def test_noise_leaves_it_as_written(pipes, kernel_device, monkeypatch):
+    images, grids = torch.randn(2, 3, 12, 20, device=kernel_device), []
+    whole = torch.nn.functional.affine_grid
+    monkeypatch.setattr(torch.nn.functional, "affine_grid", lambda *a, **k: grids.append(1) or whole(*a, **k))
+    for pipes[1].noise in (0, 1):
+        pipes[1](images)
+        assert len(grids) == pipes[1].noise

@@ -73,6 +73,20 @@ __device__ __forceinline__ uint32_t load_if(bool valid, const uint32_t* global, 
   return otherwise;
 }
 
+// Each nibble of `picks` names one of the eight bytes. With 8 added, it fills the byte with that one's top bit.
+__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
+  return result;
+}
+
+// Two to the power, in one instruction. A result that would be subnormal is 0.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
 // Whether floats_to_bfloat2_native exists on the architecture being compiled.
 #define FUSEDOPS_NATIVE_BFLOAT16 (__CUDA_ARCH__ >= 800)
 
@@ -116,13 +130,6 @@ __device__ __forceinline__ uint32_t pair_margin(uint32_t limit, uint32_t value) 
   if constexpr (kBrain) asm("abs.bf16x2 %0, %0;" : "+r"(value));
   if constexpr (!kBrain) asm("abs.f16x2 %0, %0;" : "+r"(value));
   return pair_fma<kBrain>(value, kBrain ? 0xbf80bf80u : 0xbc00bc00u, limit);
-}
-
-// Each nibble of `picks` names one of the eight bytes. With 8 added, it fills the byte with that one's top bit.
-__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
-  uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
-  return result;
 }
 
 // c[16 x 8] += a[16 x 16] * b[16 x 8], over the warp. With r = lane / 4 and q = 2 * (lane % 4), a lane holds

@@ -1,222 +1,214 @@
-// The forward and backward kernels of attention's softmax. softmax.h has the formulas and the layout.
+// The forward and backward kernels of attention's softmax. softmax.h has the formulas, and row.cuh the terms.
 //
-// A group is the threads that share a row: a power of two below a warp, or whole warps. A row is moved as the aligned
-// packs that it overlaps, so its first and last pack may be shared with other rows. A chunk is kPacks packs for each
-// thread of the group. A row of one chunk stays in registers, and a longer one is read again, from the cache.
+// A group is the threads that share a row: a power of two below a warp, or whole warps. A thread holds kPacks packs at
+// a time. For short rows these are one from each of kPacks rows, so that a warp's accesses are contiguous. Otherwise
+// they are of one row, and the group's are a chunk. A row's last chunk stays in registers, and the others are read
+// again, from the cache.
 #include "softmax/softmax.h"
 
-#include "common/numeric.cuh"
 #include "common/reduce.cuh"
+#include "softmax/row.cuh"
 
 namespace fusedops {
 inline namespace attention {
 
-constexpr int kPacks = 4, kCount = 8, kMaxGroup = 512, kLeastBlock = 128;
+constexpr int kPacks = 4, kMaxGroup = 1024, kLeastBlock = 128, kShortPacks = kWarp;
 constexpr float kLog2E = 1.44269504f;
 
 template <class Params>
 struct Job {
   Params params;
-  Divider group, queries, heads;
-  int rows, chunks;
+  Layout layout;
+  Divider group;
+  int groups, chunks;  // In a block, and in a row.
+  bool heads_first;    // A block has one row, and neighbouring blocks take the heads that share a row of the mask.
 };
 
-// One thread's share of a row. Positions count from the start of the row's first pack.
-struct Row {
-  int64_t start;         // Of that pack, in the tensor.
-  int first, used, end;  // The row is [first, end), and the causal rule leaves out [used, end).
-  int lane, group, image, query;
+// One thread's part of kRows rows.
+template <int kRows>
+struct Share {
+  Row rows[kRows];
+  int numbers[kRows], lane, group;
 
   template <class Params>
-  __device__ __forceinline__ explicit Row(const Job<Params>& job) : group(job.group.divisor) {
-    const Scores& s = job.params.scores;
-    int slot = threadIdx.x;
+  __device__ __forceinline__ explicit Share(const Job<Params>& job) : group(job.group.divisor) {
+    int slot = threadIdx.x, block = blockIdx.x;
     lane = job.group.peel(slot);
-    image = blockIdx.x * job.group.quotient(blockDim.x) + slot;
-    const int keys = image < job.rows ? static_cast<int>(s.keys) : 0;
-    first = int64_t{image} * keys % kCount, start = int64_t{image} * keys - first;
-    query = job.queries.peel(image), image = job.heads.quotient(image);
-    end = first + keys, used = s.causal ? lesser(first + query + 1, end) : end;
-  }
-
-  __device__ __forceinline__ int at(int chunk, int i) const { return ((chunk * kPacks + i) * group + lane) * kCount; }
-  __device__ __forceinline__ bool is_inside(int position) const {
-    return position >= first && position + kCount <= end;
-  }
-  __device__ __forceinline__ bool uses(int position) const { return position >= first && position < used; }
-
-  // The result's elements outside [first, used) mean nothing.
-  template <class T>
-  __device__ __forceinline__ Pack load(const void* data, int position) const {
-    const T* const from = static_cast<const T*>(data) + start + position;
-    if (position >= used) return {};
-    if (is_inside(position)) return load_read_only(reinterpret_cast<const Pack*>(from));
-    return gather(from, 1, first - position, used - position);
-  }
-
-  // Elements outside [first, used) become `absent`.
-  template <class T>
-  __device__ __forceinline__ void widen_pack(const Pack& loaded, int position, float factor, float absent,
-                                             float (&values)[kCount]) const {
-    unpack<T>(loaded, values);
+    if (kRows == 1 && job.heads_first) {
+      const int head = job.layout.heads.peel(block), query = job.layout.queries.peel(block);
+      block = (block * job.layout.heads.divisor + head) * job.layout.queries.divisor + query;
+    }
 #pragma unroll
-    for (float& value : values) value *= factor;
-    if (position >= first && position + kCount <= used) return;
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) values[e] = uses(position + e) ? values[e] : absent;
-  }
-
-  template <class T>
-  __device__ __forceinline__ void store(void* data, int position, const float (&values)[kCount]) const {
-    T* const to = static_cast<T*>(data) + start + position;
-    const Pack packed = pack<T>(values);
-    if (is_inside(position)) {
-      *reinterpret_cast<Pack*>(to) = packed;
-    } else if (position < end) {
-#pragma unroll
-      for (int e = 0; e < kCount; ++e) {
-        if (position + e >= first && position + e < end) to[e] = {uint16_t(packed.word[e / 2] >> e % 2 * 16)};
-      }
+    for (int r = 0; r < kRows; ++r) {
+      numbers[r] = (block * kRows + r) * job.groups + slot;
+      rows[r] = Row(job.layout, numbers[r]);
     }
   }
 
-  // The mask's bytes for one pack. `mask` is that of position 0.
-  __device__ __forceinline__ uint64_t load_mask(const uint8_t* mask, int position) const {
-    const uint8_t* const from = mask + position;
-    if (is_inside(position) && reinterpret_cast<uintptr_t>(from) % kCount == 0)
-      return *reinterpret_cast<const uint64_t*>(from);
-    uint64_t bytes = 0;
-#pragma unroll 1
-    for (int e = greater(first - position, 0); e < lesser(used - position, kCount); ++e)
-      bytes |= uint64_t{from[e]} << 8 * e;
-    return bytes;
+  __device__ __forceinline__ int at(int chunk, int i) const {
+    return (kRows == 1 ? (chunk * kPacks + i) * group + lane : lane) * kCount;
+  }
+
+  __device__ __forceinline__ void load(const Layout& layout, const void* data, int chunk, Pack (&to)[kPacks]) const {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) to[i] = rows[i % kRows].load(layout, data, at(chunk, i));
+  }
+
+  __device__ __forceinline__ void load_ragged(const Layout& layout, const void* data, int chunk,
+                                              Pack (&to)[kPacks]) const {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      if (rows[i % kRows].has_ragged_pack(layout)) rows[i % kRows].load_ragged(layout, data, at(chunk, i), to[i]);
+    }
   }
 
   // The whole block must call it.
   template <class Combine>
-  __device__ __forceinline__ float combined(float value, Combine combine, float neutral) const {
-    float values[1] = {value};
-    if (group >= kWarp) {
-      reduce(values, group, combine, neutral);
-      return values[0];
-    }
+  __device__ __forceinline__ void combine(float (&values)[kRows], Combine both, float neutral) const {
+    if (kRows == 1 && group >= kWarp) return reduce(values, group, both, neutral);
 #pragma unroll 1
-    for (int distance = group / 2; distance; distance /= 2)
-      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
+    for (int distance = group / 2; distance; distance /= 2) {
+#pragma unroll
+      for (float& value : values) value = both(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
   }
 };
 
-// exp(value - largest). `largest` is -inf only if all values are, and the result is then 0.
-__device__ __forceinline__ float weight_of(float value, float largest) {
-  return exp2f((value - (largest == -INFINITY ? 0.f : largest)) * kLog2E);
-}
-
-// In both kernels, the first `chunks` steps make the row's sums, and the rest write its results.
-template <class T>
-__global__ void __launch_bounds__(kMaxGroup, 2) forward_kernel(const Job<SoftmaxParams> job) {
+// In both kernels, the steps go forwards through the chunks to make the row's sums, and back to write its results. The
+// step at which they turn does both.
+template <class T, int kRows>
+__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 7)
+    forward_kernel(const Job<SoftmaxParams> job) {
   const SoftmaxParams& p = job.params;
-  const Row row(job);
-  const int64_t mask_start = ((p.mask_is_shared ? 0 : row.image) * p.scores.queries + row.query) * p.scores.keys;
-  float x[kPacks][kCount], largest = -INFINITY, sum = 0;
+  const Layout& layout = job.layout;
+  const Share<kRows> own(job);
+  const int turn = kRows == 1 ? job.chunks - 1 : 0;
+  // A key that is left out becomes the infinity that the factor makes negative. So the factor is never 0.
+  const float factor = p.scores.scale == 0 ? 1e-45f : p.scores.scale * kLog2E;
+  const uint32_t absent = narrow<T>(factor > 0 ? -INFINITY : INFINITY).bits * 0x10001u;
+  const int64_t mask_size = (p.mask_is_shared ? 1 : p.scores.batch) * p.scores.queries * p.scores.keys;
+  float largest[kRows], sum[kRows] = {};  // `largest` is finite even if every key is left out.
+#pragma unroll
+  for (float& value : largest) value = -3.4e38f;
 #pragma unroll 1
-  for (int step = 0; step < 2 * job.chunks; ++step) {
-    const int chunk = step < job.chunks ? step : step - job.chunks;
-    if (step == 0 || job.chunks > 1) {
-      Pack loaded[kPacks];
-      uint64_t masks[kPacks] = {};
+  for (int step = 0; step <= 2 * turn; ++step) {
+    const int chunk = lesser(step, 2 * turn - step);
+    Pack loaded[kPacks];
+    Flags flags[kPacks] = {};
+    own.load(layout, p.x, chunk, loaded);
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) loaded[i] = row.load<T>(p.x, row.at(chunk, i));
-#pragma unroll
-      for (int i = 0; p.mask && i < kPacks; ++i)
-        masks[i] = row.load_mask(p.mask + (mask_start - row.first), row.at(chunk, i));
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        row.widen_pack<T>(loaded[i], row.at(chunk, i), p.scores.scale, -INFINITY, x[i]);
-#pragma unroll
-        for (int e = 0; e < kCount; ++e) x[i][e] = masks[i] >> 8 * e & 0xff ? -INFINITY : x[i][e];
-      }
+    for (int i = 0; p.mask && i < kPacks; ++i) {
+      int image = own.numbers[i % kRows];
+      const int query = layout.queries.peel(image), position = own.at(chunk, i);
+      const int row = (p.mask_is_shared ? 0 : layout.heads.quotient(image)) * layout.queries.divisor + query;
+      if (position < own.rows[i % kRows].used)
+        flags[i] = load_flags(p.mask, int64_t{row} * layout.keys + (position - own.rows[i % kRows].first), mask_size);
     }
-    if (step < job.chunks) {
-      const float before = largest;
+    own.load_ragged(layout, p.x, chunk, loaded);
+    float x[kPacks][kCount], before[kRows];
 #pragma unroll
-      for (int i = 0; i < kPacks * kCount; ++i) largest = fmaxf(largest, x[i / kCount][i % kCount]);
-      sum *= weight_of(before, largest);
-#pragma unroll
-      for (int i = 0; i < kPacks * kCount; ++i) sum += weight_of(x[i / kCount][i % kCount], largest);
-      if (step + 1 < job.chunks) continue;
-      const float own = largest;
-      largest = row.combined(own, Largest{}, -INFINITY);
-      sum = row.combined(sum * weight_of(own, largest), Add{}, 0.f);
-      continue;
-    }
-    const float share = sum == 0 ? 0.f : 1 / sum;
+    for (int r = 0; r < kRows; ++r) before[r] = largest[r];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      float y[kCount];
+      if (p.mask || !own.rows[i % kRows].uses_all(own.at(chunk, i))) {
+        const Flags unused = own.rows[i % kRows].unused(own.at(chunk, i));
+        leave_out({{flags[i].word[0] | unused.word[0], flags[i].word[1] | unused.word[1]}}, absent, loaded[i]);
+      }
+      unpack<T>(loaded[i], x[i]);
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) y[e] = weight_of(x[i][e], largest) * share;
-      row.store<T>(p.y, row.at(chunk, i), y);
+      for (float& value : x[i]) largest[i % kRows] = fmaxf(largest[i % kRows], value *= factor);
+    }
+    if (step == turn) own.combine(largest, Largest{}, -INFINITY);
+    if (kRows == 1 && step <= turn) sum[0] *= power_of_two(before[0] - largest[0]);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      float total = 0;
+#pragma unroll
+      for (float& value : x[i]) total += value = power_of_two(value - largest[i % kRows]);
+      if (step <= turn) sum[i % kRows] += total;
+    }
+    if (step < turn) continue;
+    if (step == turn) own.combine(sum, Add{}, 0.f);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const float share = sum[i % kRows] == 0 ? 0.f : __fdividef(1, sum[i % kRows]);
+#pragma unroll
+      for (float& value : x[i]) value *= share;
+      own.rows[i % kRows].store(p.y, own.at(chunk, i), pack<T>(x[i]));
     }
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kMaxGroup, 2) backward_kernel(const Job<SoftmaxBackwardParams> job) {
+template <class T, int kRows>
+__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 7)
+    backward_kernel(const Job<SoftmaxBackwardParams> job) {
   const SoftmaxBackwardParams& p = job.params;
-  const Row row(job);
-  Pack loaded[kPacks][2];
-  float sum = 0;
+  const Share<kRows> own(job);
+  const int turn = kRows == 1 ? job.chunks - 1 : 0;
+  float sum[kRows] = {};
 #pragma unroll 1
-  for (int step = 0; step < 2 * job.chunks; ++step) {
-    const int chunk = step < job.chunks ? step : step - job.chunks;
-    if (step == 0 || job.chunks > 1) {
-#pragma unroll
-      for (int i = 0; i < 2 * kPacks; ++i) loaded[i / 2][i % 2] = row.load<T>(i % 2 ? p.dy : p.y, row.at(chunk, i / 2));
-    }
+  for (int step = 0; step <= 2 * turn; ++step) {
+    const int chunk = lesser(step, 2 * turn - step);
+    Pack ys[kPacks], dys[kPacks];
+    own.load(job.layout, p.y, chunk, ys), own.load(job.layout, p.dy, chunk, dys);
+    own.load_ragged(job.layout, p.y, chunk, ys), own.load_ragged(job.layout, p.dy, chunk, dys);
+    float y[kCount], dy[kCount];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      float y[kCount], dy[kCount];
-      row.widen_pack<T>(loaded[i][0], row.at(chunk, i), 1, 0, y);
-      row.widen_pack<T>(loaded[i][1], row.at(chunk, i), 1, 0, dy);
-      if (step < job.chunks) {
-#pragma unroll
-        for (int e = 0; e < kCount; ++e) sum += y[e] * dy[e];
-        continue;
+      if (!own.rows[i % kRows].uses_all(own.at(chunk, i))) {
+        const Flags unused = own.rows[i % kRows].unused(own.at(chunk, i));
+        leave_out(unused, 0, ys[i]), leave_out(unused, 0, dys[i]);
       }
+      if (step > turn) continue;
+      unpack<T>(ys[i], y), unpack<T>(dys[i], dy);
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) dy[e] = p.scores.scale * y[e] * (dy[e] - sum);
-      row.store<T>(p.dx, row.at(chunk, i), dy);
+      for (int e = 0; e < kCount; ++e) sum[i % kRows] += y[e] * dy[e];
     }
-    if (step + 1 == job.chunks) sum = row.combined(sum, Add{}, 0.f);
+    if (step < turn) continue;
+    if (step == turn) own.combine(sum, Add{}, 0.f);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      unpack<T>(ys[i], y), unpack<T>(dys[i], dy);
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) dy[e] = p.scores.scale * y[e] * (dy[e] - sum[i % kRows]);
+      own.rows[i % kRows].store(p.dx, own.at(chunk, i), pack<T>(dy));
+    }
   }
 }
 
 template <class Params>
-Status run(void (*kernel)(Job<Params>), const Params& params, Stream stream) {
+Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const Params& params, bool has_mask,
+           Stream stream) {
   const Scores& s = params.scores;
   const int64_t rows = s.batch * s.heads * s.queries;
   constexpr int64_t kMost = INT32_MAX - 2 * kMaxGroup * kPacks * kCount;  // The last block and chunk may reach beyond.
   if (rows > kMost || s.keys > kMost) return kTooLarge;
-  const int64_t packs = ceil_div(s.keys + (s.keys % kCount ? kCount - 1 : 0), kCount);
-  const int64_t chunks = ceil_div(packs, kMaxGroup * kPacks), threads = ceil_div(packs, chunks * kPacks);
-  int group = 2;  // Two packs are one 32-byte memory sector.
-  while (group < threads) group += lesser(group, kWarp);
-  const int per_block = greater(kLeastBlock / group, 1);
-  const Job<Params> job = {params,           Divider(group),         Divider(s.queries),
-                           Divider(s.heads), static_cast<int>(rows), static_cast<int>(chunks)};
-  return launch(kernel, ceil_div(rows, per_block), group * per_block, kReduceBytes<float, 1>, stream, job);
+  // Rows start at multiples of the lowest bit of their length.
+  const int64_t packs = ceil_div(s.keys + kCount - lesser<int64_t>(s.keys & -s.keys, kCount), kCount);
+  const bool is_short = packs <= kShortPacks;
+  const int64_t chunks = ceil_div(packs, kMaxGroup * kPacks);
+  int group = 1;
+  while (group < (is_short ? packs : ceil_div(packs, chunks * kPacks))) group += lesser(group, kWarp);
+  const int groups = greater(kLeastBlock / group, 1);
+  const Layout layout = {Divider(s.queries),       Divider(s.heads),        static_cast<int>(rows),
+                         static_cast<int>(s.keys), rows * s.keys & -kCount, s.causal};
+  const Job<Params> job = {params, layout, Divider(group), groups, static_cast<int>(chunks), has_mask && groups == 1};
+  return launch(is_short ? for_short : for_long, ceil_div(rows, groups * (is_short ? kPacks : 1)), group * groups,
+                kReduceBytes<float, 1>, stream, job);
 }
 
 }  // namespace attention
 
-Status softmax(const SoftmaxParams& params, Stream stream) {
-  return run(params.scores.dtype == DType::kFloat16 ? forward_kernel<Half> : forward_kernel<BFloat16>, params, stream);
+Status softmax(const SoftmaxParams& p, Stream stream) {
+  if (p.scores.dtype == DType::kFloat16)
+    return run(forward_kernel<Half, kPacks>, forward_kernel<Half, 1>, p, p.mask, stream);
+  return run(forward_kernel<BFloat16, kPacks>, forward_kernel<BFloat16, 1>, p, p.mask, stream);
 }
 
-Status softmax_backward(const SoftmaxBackwardParams& params, Stream stream) {
-  const bool is_half = params.scores.dtype == DType::kFloat16;
-  return run(is_half ? backward_kernel<Half> : backward_kernel<BFloat16>, params, stream);
+Status softmax_backward(const SoftmaxBackwardParams& p, Stream stream) {
+  if (p.scores.dtype == DType::kFloat16)
+    return run(backward_kernel<Half, kPacks>, backward_kernel<Half, 1>, p, false, stream);
+  return run(backward_kernel<BFloat16, kPacks>, backward_kernel<BFloat16, 1>, p, false, stream);
 }
 
 }  // namespace fusedops

@@ -11,7 +11,7 @@ struct Scores {
   DType dtype;  // float16 or bfloat16.
   int64_t batch, heads, queries, keys;
   float scale;
-  bool causal;  // Query q leaves out the keys after q. They are not read.
+  bool causal;  // Query q leaves out the keys after q. They may hold anything.
 };
 
 // In both structs, the tensors of scores start at a multiple of 16 bytes.

@@ -8,8 +8,8 @@ from fusedops.ops.softmax import Settings
 from tests.helpers import assert_close, exact, random
 
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float16, torch.bfloat16)]
-# Below a pack; groups below a warp, of one, and of several; the most that stays in registers; several chunks.
-KEYS = [1, 3, 8, 20, 64, 214, 1024, 1100, 4099, 16384, 16392, 40001]
+# Below a pack; short rows; groups below a warp, of one, and of several; the most that stays in registers; three chunks.
+KEYS = [1, 3, 8, 20, 64, 214, 300, 1024, 1100, 4099, 32768, 32776, 70001]
 
 
 def check(x, mask, settings, layout="contiguous"):
@@ -36,7 +36,7 @@ def random_mask(batch, queries, keys, device):
 @pytest.mark.parametrize("keys", KEYS)
 @pytest.mark.parametrize("masks", [0, 1, 2])
 def test_rows_of_any_length(device, dtype, keys, masks):
-    heads, queries = (3, 5) if keys < 2000 else (2, 1)
+    heads, queries = (3, 5) if keys < 2000 else (2, 3 if keys < 5000 else 1)
     x = random((2, heads, queries, keys), dtype, device)
     check(x, random_mask(masks, queries, keys, device) if masks else None, Settings(3.0, False))
 
@@ -114,3 +114,7 @@ def test_more_than_two_to_the_31_scores():
     y = softmax.forward(x, None, Settings(1.0, True))
     assert torch.equal(y[0, -1], y[0, 0])
     assert y[0, -1, -1].eq(2**-13).all()
+
+
+def test_a_scale_of_zero_shares_a_row_among_the_keys_left_in(device):
+    check(random((1, 2, 3, 50), torch.bfloat16, device), random_mask(1, 3, 50, device), Settings(0.0, False))

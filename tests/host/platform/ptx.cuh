@@ -46,6 +46,8 @@ inline void wait_for_copies() {}
 inline uint32_t load_if(bool valid, const uint16_t* global, uint32_t value = 0) { return valid ? *global : value; }
 inline uint32_t load_if(bool valid, const uint32_t* global, uint32_t otherwise) { return valid ? *global : otherwise; }
 
+inline float power_of_two(float exponent) { return exponent < -126 ? 0.f : exp2f(exponent); }
+
 #define FUSEDOPS_TENSOR_CORES 1
 
 // These touch only registers, and are most of the tests' time when guarded.

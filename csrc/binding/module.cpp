@@ -79,6 +79,7 @@ PyMethodDef methods[] = {
     {"softmax_backward", launcher<SoftmaxBackwardParams, softmax_backward>, METH_VARARGS, nullptr},
     {"styled_act", launcher<StyledActParams, styled_act>, METH_VARARGS, nullptr},
     {"styled_act_backward", launcher<StyledActBackwardParams, styled_act_backward>, METH_VARARGS, nullptr},
+    {"styled_act_second", launcher<StyledActSecondParams, styled_act_second>, METH_VARARGS, nullptr},
     {"modulate", launcher<ModulateParams, modulate>, METH_VARARGS, nullptr},
     {"modulate_backward", launcher<ModulateBackwardParams, modulate_backward>, METH_VARARGS, nullptr},
     {"residual_block", launcher<ResidualBlockParams, residual_block>, METH_VARARGS, nullptr},

@@ -105,6 +105,9 @@ class Reader {
             p.bias, p.slope, p.gain, p.clamp, p.keep_nan, p.rgb);
   }
   void read(StyledActBackwardParams& p) { (*this)(p.dx, p.sums, p.d_noise, p.parts, p.slices, p.forward); }
+  void read(StyledActSecondParams& p) {
+    (*this)(p.for_x, p.for_dy, p.sums, p.for_image, p.ddx, p.table, p.parts, p.slices, p.forward);
+  }
   void read(ModulateParams& p) {
     (*this)(p.weights, p.dtype, p.scales, p.unit_styles, p.weight, p.styles, p.input_gain, p.batch, p.outputs, p.inputs,
             p.size, p.padded_outputs, p.padded_inputs, p.arrangement, p.demodulate, p.weight_gain, p.eps, p.gain);

@@ -1,22 +1,8 @@
-// The gradient of the pass between two convolutions. styled_act.h has the formulas, and patch.cuh the terms.
-//
-// A slice is 32 neighbouring channels. A warp takes one slice of one image: its lanes hold the slice's four groups for
-// eight quads, and move on through the image together. Each lane so keeps its channels, and their sums in registers.
-#include "common/integer.cuh"
-#include "styled_act/patch.cuh"
+// The gradient of the pass between two convolutions. styled_act.h has the formulas, and slices.cuh the terms.
+#include "styled_act/slices.cuh"
 
 namespace fusedops {
 inline namespace styled_backward {
-
-constexpr int kWarps = 4, kTeam = 4, kStep = kWarp / kTeam * kQuad;
-enum Row { kScales, kStyles, kBias, kStrength, kFirstPlane };
-
-// A warp's number is [n, part, slice].
-struct Job {
-  StyledActBackwardParams params;
-  Divider slices, parts;
-  int warps;
-};
 
 // What a lane needs to know of its group of channels.
 struct Channels {
@@ -38,23 +24,8 @@ struct Channels {
   }
 };
 
-__device__ __forceinline__ void load_features(const Features& tensor, const Place& at, int channels, Patch& patch) {
-  with_storage<float>(tensor.dtype, [&](auto element) { load_patch<decltype(element)>(tensor, at, patch); });
-  clear_padding(at, channels, patch);
-}
-
-// Sums each value over the lanes whose numbers differ only in the bits from `first` up to below `end`.
-template <int kCount>
-__device__ __forceinline__ void add_across(float (&values)[kCount], int first, int end) {
-#pragma unroll 1
-  for (int distance = first; distance < end; distance *= 2) {
-#pragma unroll
-    for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-}
-
 template <bool kRgb>
-__global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(const Job job) {
+__global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(const Job<StyledActBackwardParams> job) {
   constexpr int kPlanes = kRgb ? kMaxPlanes : 0, kRows = kFirstPlane + kPlanes;
   const StyledActBackwardParams& b = job.params;
   const StyledActParams& p = b.forward;
@@ -64,7 +35,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(c
   at.channel = (slice * kTeam + lane % kTeam) * kGroup;
   const Channels own(p, at, kRgb ? p.rgb.planes : 0);
   const float strength = p.noise_strength ? *p.noise_strength : 1.f;
-  const Features dx = {b.dx, p.x.dtype, p.x.channels, p.x.channels_last};
 
   float sums[kRows * kGroup] = {};
 #pragma unroll 1
@@ -104,8 +74,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(c
       d_noise[q] += du * strength;
       x[q][c] = du * own.scales[c];
     }
-    if (real && at.channel < dx.channels)
-      with_storage<float>(dx.dtype, [&](auto element) { store_patch<decltype(element)>(dx, at, x); });
+    if (real) store_features(like(p.x, b.dx), at, x);
     if (!b.d_noise) continue;
     add_across(d_noise, 1, kTeam);
     if (real && lane % kTeam == 0)
@@ -113,23 +82,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(c
                                d_noise);
   }
 
-  add_across(sums, kTeam, kWarp);
-  const int width = b.slices * kTeam * kGroup;
-  float* const to = b.sums + (int64_t{at.n} * b.parts + part) * kRows * width + at.channel;
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    if (lane < kTeam) Run<float, kGroup>::store(to + row * width, sums + row * kGroup);
-  }
+  store_sums(b, at, part, sums);
 }
 
 }  // namespace styled_backward
 
 Status styled_act_backward(const StyledActBackwardParams& params, Stream stream) {
-  const int64_t warps = int64_t{params.forward.batch} * params.parts * params.slices;
-  if (warps > INT32_MAX - kWarps) return kTooLarge;
-  return launch(params.forward.rgb.image ? backward_kernel<true> : backward_kernel<false>, ceil_div(warps, kWarps),
-                kWarps * kWarp, 0, stream,
-                Job{params, Divider(params.slices), Divider(params.parts), static_cast<int>(warps)});
+  return launch_on_slices(params.forward.rgb.image ? backward_kernel<true> : backward_kernel<false>, params, stream);
 }
 
 }  // namespace fusedops

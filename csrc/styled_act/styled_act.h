@@ -62,7 +62,29 @@ struct StyledActBackwardParams {
   StyledActParams forward;
 };
 
+constexpr int kTableColumns = 16;
+
+// The gradient of the above, given one for dx, which is ddx, and one for each row of sums, which are the pulls. With m
+// the slope of v in lrelu's argument, and R[k] the factor of v in plane k of the image:
+//   a = m * (ddx * scales + pulls[0] * x + pulls[2] + pulls[3] * noise)
+//   e = m * (dy * pulls[1] + the sum over k of d_image[k] * pulls[4 + k])
+//   for x: du * pulls[0] + e * scales     for dy: a * styles + v * pulls[1]
+//   for d_image[k]: the sum over the channels of a * R[k] + v * pulls[4 + k]
+// Its ten rows of sums are: du * ddx + e * x, dy * a, e, e * noise, three of d_image[k] * a, and of d_image[k] * v.
+struct StyledActSecondParams {
+  void *for_x, *for_dy;  // Like forward.x and forward.y.
+  float* sums;           // [N, parts, 10, 32 * slices]
+  float* for_image;      // [N, slices, planes, height, width]
+  const void* ddx;       // Null, or like forward.x.
+  // [N, 32 * slices, kTableColumns]: scale, style, bias, R, and the pulls. It is zero past `channels`, and stands for
+  // those operands of `forward`.
+  const float* table;
+  int parts, slices;
+  StyledActParams forward;  // As above.
+};
+
 Status styled_act(const StyledActParams& params, Stream stream);
 Status styled_act_backward(const StyledActBackwardParams& params, Stream stream);
+Status styled_act_second(const StyledActSecondParams& params, Stream stream);
 
 }  // namespace fusedops

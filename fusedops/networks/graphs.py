@@ -29,11 +29,11 @@ Body = Callable[[], Any]  # Returns the tensors that it takes as inputs, which i
 
 
 class Role(enum.Enum):
-    """Each has a pool, so that what a forward pass keeps outlasts the calls that come before its backward pass."""
+    """Each has a pool, so that what a generator's forward pass keeps outlasts the calls before its backward pass."""
 
-    GENERATOR = enum.auto()
-    DISCRIMINATOR = enum.auto()
-    SMALL = enum.auto()
+    MAIN = enum.auto()
+    JUDGE = enum.auto()  # A discriminator that is not being trained.
+    SMALL = enum.auto()  # A mapping, or the augmentation.
 
 
 class _Stage(NamedTuple):
@@ -94,7 +94,7 @@ def can_replay_on(x: Tensor) -> bool:
 def make_room_for_training() -> None:
     """Give up the graphs that were captured before it was known how much memory training needs. torch takes their
     memory back when it runs short."""
-    large = (Role.GENERATOR, Role.DISCRIMINATOR)
+    large = (Role.MAIN, Role.JUDGE)
     for device in _devices.values():
         if not device.trains and any(role in device.pools for role in large) and not _compat.is_capturing():
             with lock:

@@ -69,9 +69,7 @@ def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> 
     if not tensors or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
         return "its inputs are not plain tensors"
     if (learns or switch.is_needed_for(form)) and modes.training_obstacle():
-        return (
-            f"{'a gradient is needed' if learns else 'it is for training'}, and {modes.training_obstacle()}"
-        )
+        return f"{'a gradient is needed' if learns else 'it is for training'}, and {modes.training_obstacle()}"
     way, reason, _ = route(tensors[:1])
     if way is not Way.KERNEL:
         return reason
@@ -85,16 +83,23 @@ def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[s
         return flow.finish(_STEPS[form](*arguments, **options))
     if form == _AUGMENTATION:
         return augmentation.augment(function, *arguments, **options)
-    steps, role = (discriminators.PARTS, Role.DISCRIMINATOR) if form == _DISCRIMINATOR else (_STEPS, Role.GENERATOR)
+    owner, given = arguments[0], (arguments[1:], options)
+    steps = discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
+    role = (
+        Role.SMALL
+        if form in _MAPPINGS
+        else Role.JUDGE
+        if form == _DISCRIMINATOR and not _is_trained(owner)
+        else Role.MAIN
+    )
 
     def run(network: nn.Module, *values: Any, **named: Any) -> Any:
         return flow.finish(function(network if form in _MAPPINGS else flow.Chain(network, steps), *values, **named))
 
-    owner, given = arguments[0], (arguments[1:], options)
     if form == "rosinality.generator" and not rosinality.repeats(*given[0], **options):
         return run(*arguments, **options)
     if not modes.current().learns:
-        return graphs.call(owner, Role.SMALL if form in _MAPPINGS else role, run, given)
+        return graphs.call(owner, role, run, given)
     # These may update a moving average, which a pass that is computed again would do twice.
     if form in _MAPPINGS or (form == "stylegan3.synthesis" and options.get("update_emas")):
         return run(*arguments, **options)

@@ -61,9 +61,7 @@ class _Call:
         self.form: Any = None  # The result, with an empty tensor in place of its only one.
         self.paths: dict[_Path, None] = {}  # In the order in which they have been seen.
         # The node cannot follow a call that returns several tensors, or whose state changes before its backward pass.
-        self.is_regular = not any(
-            Tensor in map(type, vars(module).values()) for module in network.modules()
-        )
+        self.is_regular = not any(Tensor in map(type, vars(module).values()) for module in network.modules())
 
     def _forward(self, *inputs: Any) -> Tensors:
         tensors = iter(inputs)
@@ -182,9 +180,7 @@ def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequ
     if not (call.is_regular and call.paths):
         return "it has had no backward pass, has several results, or has weights that change before that pass"
     for path in call.paths:
-        # A second derivative keeps nothing, and needs as much memory as a generator does.
-        pool = role if len(path) == 1 else Role.GENERATOR
-        failure = graphs.keep(network, (key, path), pool, call.bodies(path, inputs), trains=True)
+        failure = graphs.keep(network, (key, path), role, call.bodies(path, inputs), trains=True)
         if failure:
             return failure
     return None

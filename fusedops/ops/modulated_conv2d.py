@@ -162,7 +162,7 @@ def input_for(shared: Shared) -> Output:
     return Output(shared.weights.dtype, shared.weights.shape[1], True, shared.styles)
 
 
-def _regrouped(x: Tensor, channels: int) -> Tensor:
+def regrouped(x: Tensor, channels: int) -> Tensor:
     """The same channels-last memory, with rows cut into pixels of this many channels."""
     return x.permute(0, 2, 3, 1).reshape(x.shape[0], x.shape[2], -1, channels).permute(0, 3, 1, 2)
 
@@ -170,10 +170,10 @@ def _regrouped(x: Tensor, channels: int) -> Tensor:
 def _in_pairs(x: Tensor, weights: Tensor, padding: int) -> Tensor:
     if padding == 2:  # The input can be read in pairs too, which is quicker than a stride.
         channels = 2 * x.shape[1]
-        y = functional.conv2d(_regrouped(x, channels), _regrouped(weights, channels), padding=(2, 1))
+        y = functional.conv2d(regrouped(x, channels), regrouped(weights, channels), padding=(2, 1))
     else:
         y = functional.conv2d(x, weights, stride=(1, 2), padding=padding)
-    return _regrouped(y, y.shape[1] // 2)
+    return regrouped(y, y.shape[1] // 2)
 
 
 def convolve(x: Tensor, shared: Shared, channels: int, padding: int, blur: Tensor | None) -> tuple[Tensor, Activation]:

@@ -23,7 +23,7 @@ def derivatives(pipe, images, seed):
     torch.manual_seed(seed)
     y = pipe(images)
     (slope,) = torch.autograd.grad(y.square().sum(), images, create_graph=True)
-    return y, slope, *torch.autograd.grad(slope.square().sum(), images), torch.rand(3, device=images.device)
+    return [y, slope, *torch.autograd.grad(slope.square().sum(), images), torch.rand(3, device=images.device)]
 
 
 @pytest.mark.parametrize("planes", [1, 3])

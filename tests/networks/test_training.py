@@ -10,12 +10,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.networks import modes
+from fusedops.networks import graphs, modes
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training import convolution
 from tests.helpers import TORCHRUN, needs_torch, needs_torchrun, output_of, skip_without_convolutions
-from tests.networks import families
-from tests.networks.families import assert_same, difference, draw, judge, latents, layers
+from tests.networks.families import assert_same, difference, draw, judge, layers
 from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
 
 pytestmark = needs_torch(2, 0)
@@ -82,6 +81,8 @@ def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatc
     monkeypatch.setattr(modulated_conv2d, "tf32_switches", lambda: (False, False))
     gradients_of("generator", *fast, *data, force_fp32=True)
     assert not calls
+    monkeypatch.setattr(graphs, "_devices", {})
+    monkeypatch.setattr(graphs, "_FIRST_PATIENCE", 99)  # A replay calls nothing.
     for phase, wanted in zip(PHASES, want):
         assert difference(gradients_of(phase, *fast, *data), wanted) < 0.05
         assert calls

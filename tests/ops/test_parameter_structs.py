@@ -177,6 +177,11 @@ def test_the_backward_passes_of_the_modulated_ops(check):
     check(
         "StyledActBackwardParams", {"dx": dx, "parts": 3, "slices": 2}, ["sums", "d_noise", *forward("StyledActParams")]
     )
+    y, _ = trained_pass.evaluate(x, styled_act.Activation(40), styled_act.Output(x.dtype, 40))
+    dy, ddx = torch.randn_like(y, requires_grad=True), torch.randn_like(x)
+    found = torch.autograd.grad(torch.autograd.grad(y, x, dy, create_graph=True), [x, dy], ddx)
+    want = {"for_x": found[0], "for_dy": found[1], "for_image": None, "ddx": ddx, "parts": 3, "slices": 2}
+    check("StyledActSecondParams", want, ["sums", "table", *forward("StyledActParams")])
     operands = [torch.randn(shape, requires_grad=True) for shape in ((5, 20, 3, 3), (2, 20))]
     made = trained_modulate.share(modulated_conv2d.Modulation(*operands), torch.float32)
     want = dict(zip(("d_weight", "d_styles"), torch.autograd.grad(made, operands, made)))

@@ -89,6 +89,26 @@ def test_the_pass(kernel_device, launches, dtype, has_rgb, last, layout, channel
     assert [name for name in launches if "styled" in name] == ["styled_act", "styled_act_backward"]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "channels", "stored", "size", "has_rgb"),
+    [
+        (torch.float16, "channels_last", 43, 64, (6, 10), True),
+        (torch.float32, "channels_last", 8, 8, (30, 22), False),
+        (torch.float32, "contiguous", 37, 40, (4, 5), True),
+    ],
+)
+def test_the_second_derivative_of_the_pass(kernel_device, launches, dtype, layout, channels, stored, size, has_rgb):
+    inputs = pass_operands(kernel_device, dtype, layout, channels, stored, size)
+    inputs[2].requires_grad_(False)  # The kernel has no derivative for the noise.
+    ours, twin = (
+        a_pass(channels, Output(dtype, stored, True), has_rgb, way) for way in (trained_pass.evaluate, plain_pass)
+    )
+    compare(
+        *(lambda *t, run=run: [y if y is None else y * y for y in run(*t)] for run in (ours, twin)), inputs, 2, dtype
+    )
+    assert launches.count("styled_act_second") == 1
+
+
 @pytest.mark.parametrize("out", [None, Output(torch.float32, 16, True)], ids=["image", "both"])
 @pytest.mark.parametrize("order", [1, 2, 3])
 def test_the_pass_to_any_order(kernel_device, out, order):
@@ -179,6 +199,7 @@ def test_a_clamp_in_a_residual_block_makes_nan_finite(kernel_device):
 
 CONVOLUTIONS = {
     "same": (lambda x, w, r: convolution.conv2d(x, w, 1, 1, r), lambda x, w: functional.conv2d(x, w, padding=1)),
+    "full": (lambda x, w, r: convolution.conv2d(x, w, 1, 2, r), lambda x, w: functional.conv2d(x, w, padding=2)),
     "down": (lambda x, w, r: convolution.conv2d(x, w, 2, 0, r), lambda x, w: functional.conv2d(x, w, stride=2)),
     "up": (convolution.upsampling_conv2d, lambda x, w: functional.conv_transpose2d(x, w.transpose(0, 1), stride=2)),
 }

@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 
 from fusedops._compat import convolution, without_autocast
+from fusedops.ops.modulated_conv2d import regrouped
 from fusedops.ops.routes import needs_gradient
 
 _Y, _X, _W = range(3)
 _TF32_BITS = -(2**13)  # The bits of a float32 that TF32 has.
+_LAYOUT = torch.channels_last
+_MOST_PAIRED = 32  # Channels. cuDNN's weights' gradient takes twice as long for these as for pairs of them.
 
 
 class Rules(NamedTuple):
@@ -53,15 +56,33 @@ def _split(x: Tensor) -> tuple[Tensor, Tensor]:
     return high, x - high
 
 
+def _weights_gradient(y: Tensor, x: Tensor, taps: Sequence[int], stride: int, padding: Sequence[int]) -> Tensor:
+    """torch has no way to allow TF32 for one such call, so it is never split."""
+    like = torch.empty((y.shape[1], x.shape[1], *taps), dtype=x.dtype, device=x.device, memory_format=_LAYOUT)
+    options = (None, [stride] * 2, padding, [1, 1], False, [0, 0], 1, [False, True, False])
+    gradient: Tensor = torch.ops.aten.convolution_backward(y, x, like, *options)[1]
+    return gradient
+
+
+def _has_pairs(y: Tensor, x: Tensor, site: _Site) -> bool:
+    is_narrow = max(y.shape[1], x.shape[1]) <= _MOST_PAIRED and x.shape[3] % 2 == 0 and x.numel() > 0
+    return is_narrow and (site.stride, *site.taps) == (1, 3, 3) and site.padding in (1, 2)
+
+
+def _weights_gradient_in_pairs(y: Tensor, x: Tensor, padding: int) -> Tensor:
+    """With two neighbouring pixels as one of twice the channels, each tap comes once for either pixel of y."""
+    outputs, inputs, first = y.shape[1], x.shape[1], 2 - padding
+    paired = _weights_gradient(regrouped(y, 2 * outputs), regrouped(x, 2 * inputs), (3, 4 - padding), 1, (padding, 1))
+    taps = regrouped(paired, inputs)
+    return taps[:outputs, ..., first : first + 3] + taps[outputs:, ..., first + 1 : first + 4]
+
+
 def _compute(which: int, y: Any, x: Any, w: Any, site: _Site) -> Tensor:
     stride, padding = [site.stride] * 2, [site.padding] * 2
-    if which == _W:  # torch has no way to allow TF32 for one such call, so it is never split.
-        like = torch.empty(
-            (y.shape[1], x.shape[1], *site.taps), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
-        )
-        options = (None, stride, padding, [1, 1], False, [0, 0], 1, [False, True, False])
-        gradient: Tensor = torch.ops.aten.convolution_backward(y, x, like, *options)[1]
-        return gradient
+    if which == _W and _has_pairs(y, x, site):
+        return _weights_gradient_in_pairs(y, x, site.padding)
+    if which == _W:
+        return _weights_gradient(y, x, site.taps, site.stride, padding)
     image, spare = x, [0, 0]
     if which == _X:
         image, spare = y, [(size + 2 * site.padding - taps) % site.stride for size, taps in zip(site.size, site.taps)]

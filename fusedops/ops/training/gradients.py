@@ -65,8 +65,11 @@ def recomputed(compute: Function, twin: Function, *inputs: Tensor | None) -> Ten
     return node(compute, functools.partial(by_autograd, twin), *inputs)
 
 
-def with_kernels(compute: Function, gradient: Gradient, twin: Function, *inputs: Tensor | None) -> Tensors:
-    """`gradient` gives first derivatives, and the twin any further ones."""
+def with_kernels(
+    compute: Function, gradient: Gradient, twin: Function, *inputs: Tensor | None, second: Gradient | None = None
+) -> Tensors:
+    """`gradient` gives first derivatives, and `second` is the Gradient of that. The twin gives any further ones, and
+    those for which `second` returns an empty tuple."""
     count = len(inputs)
 
     def differentiate(saved: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
@@ -74,11 +77,13 @@ def with_kernels(compute: Function, gradient: Gradient, twin: Function, *inputs:
             return by_autograd(twin, saved, wanted, gradients)
         if not torch.is_grad_enabled():
             return gradient(saved, wanted, gradients)
-        return recomputed(
-            lambda *both: gradient(both[:count], wanted, both[count:]),
-            lambda *both: by_autograd(twin, both[:count], wanted, both[count:]),
-            *saved,
-            *gradients,
-        )
+
+        def again(both: Tensors, wanted_again: Sequence[bool], pulls: Tensors) -> Tensors:
+            is_last = not torch.is_grad_enabled() and reaches_kernel((*both, *pulls))
+            return (second(both, wanted_again, pulls) if second and is_last else ()) or by_autograd(
+                lambda *own: by_autograd(twin, own[:count], wanted, own[count:]), both, wanted_again, pulls
+            )
+
+        return node(lambda *both: gradient(both[:count], wanted, both[count:]), again, *saved, *gradients)
 
     return node(compute, differentiate, *inputs)

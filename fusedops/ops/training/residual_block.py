@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fusedops.ops import bias_act
 from fusedops.ops.arguments import aligned, as_clamp
 from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.styled_act import GROUP, are_plain_floats
-from fusedops.ops.training.gradients import Tensors, with_kernels
+from fusedops.ops.training.gradients import Tensors
 from fusedops.ops.upfirdn2d import upfirdn2d
 
 _LAYOUT = torch.channels_last
@@ -75,20 +75,53 @@ def _launch(
     return y, sums
 
 
+class _Blur(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, bias: Tensor | None, blur: Tensor, leak: Leak) -> Tensor:
+        ctx.save_for_backward(u, bias, blur)
+        ctx.leak = leak
+        return _launch(_Pass.BLUR, u, None, bias, blur, leak)[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensors:
+        u, bias, blur = ctx.saved_tensors
+        if reaches_kernel([dy]):
+            du, d_bias = _BlurGradient.apply(dy, u.detach(), bias if bias is None else bias.detach(), blur, ctx.leak)
+        else:
+            du, _ = bias_act.gradients_from_input(
+                upfirdn2d(dy, blur, padding=1, flip_filter=True), u, bias, ctx.leak.formula
+            )
+            d_bias = du.sum([0, 2, 3], dtype=torch.float32)
+        return du, d_bias if ctx.needs_input_grad[1] else None, None, None
+
+
+class _BlurGradient(torch.autograd.Function):
+    """It is linear in dy, and u only chooses the activation's slope. So R1 need not keep dy."""
+
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, u: Tensor, bias: Tensor | None, blur: Tensor, leak: Leak) -> Tensors:
+        ctx.save_for_backward(u, bias, blur)
+        ctx.set_materialize_grads(False)
+        ctx.leak = leak
+        du, sums = _launch(_Pass.GRADIENT, dy, u, bias, blur, leak)
+        assert sums is not None
+        return du, sums.sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, ddu: Tensor | None, dd_bias: Tensor | None) -> Tensors:
+        u, bias, blur = ctx.saved_tensors
+        pull = torch.zeros_like(u) if ddu is None else ddu
+        pull = pull if dd_bias is None else pull + dd_bias.to(u.dtype)[:, None, None]
+        passed, _ = bias_act.gradients_from_input(pull, u, bias, ctx.leak.formula)
+        assert passed is not None
+        return upfirdn2d(passed, blur, padding=2), None, None, None, None
+
+
 def activate_and_blur(u: Tensor, bias: Tensor | None, blur: Tensor, leak: Leak) -> Tensor:
     """The blur is padded by 2."""
-
-    def twin(x: Tensor, b: Tensor | None) -> tuple[Tensor]:
-        return (upfirdn2d(activate(x, b, leak), blur, padding=2),)
-
-    def gradient(saved: Any, wanted: Sequence[bool], gradients: Any) -> Tensors:
-        du, sums = _launch(_Pass.GRADIENT, gradients[0], saved[0], saved[1], blur, leak)
-        return du if wanted[0] else None, sums.sum(0) if wanted[1] and sums is not None else None
-
     if not (reaches_kernel((u, bias, blur)) and _fits(u, bias, blur)):
-        return twin(u, bias)[0]
-    (y,) = with_kernels(lambda x, b: _launch(_Pass.BLUR, x, None, b, blur, leak)[:1], gradient, twin, u, bias)
-    assert y is not None
+        return upfirdn2d(activate(u, bias, leak), blur, padding=2)
+    y: Tensor = _Blur.apply(u, bias, blur, leak)
     return y
 
 

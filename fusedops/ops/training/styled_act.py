@@ -1,4 +1,4 @@
-"""The pass between two convolutions, with a backward pass that is one launch too. csrc/styled_act has the formulas."""
+"""The pass between two convolutions, with one launch for each of its first two derivatives."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToR
 from fusedops.ops.training.gradients import Tensors, with_kernels
 
 _SLICE = 32  # The channels of a warp.
+_TABLE_COLUMNS = 16
 _LEAST_PIXELS = 256  # Of a warp. With fewer, its sums would be over an eighth of what it writes.
 _WARPS = 48  # For each multiprocessor: four times as many as run at once, so that the last round wastes little.
 
 
 class _Inputs(NamedTuple):
-    x: Tensor
-    scales: Any
-    noise: Any
-    noise_strength: Any
-    bias: Any
-    styles: Any
-    rgb_weight: Any
-    rgb_styles: Any
+    x: Any = None
+    scales: Any = None
+    noise: Any = None
+    noise_strength: Any = None
+    bias: Any = None
+    styles: Any = None
+    rgb_weight: Any = None
+    rgb_styles: Any = None
 
 
 class _Site(NamedTuple):
@@ -51,14 +52,30 @@ class _Site(NamedTuple):
         return styled_act.composed(*self.arguments(_Inputs(*inputs)))
 
 
+def _division(t: _Inputs) -> tuple[int, int]:
+    """The parts and the slices of an image."""
+    batch, _, height, width = t.x.shape
+    slices = -(-max(tensor.shape[1] for tensor in (t.x, t.scales, t.styles) if tensor is not None) // _SLICE)
+    return max(min(_WARPS * _native.processors(t.x) // (batch * slices), height * width // _LEAST_PIXELS), 1), slices
+
+
+def _from_sums(t: _Inputs, wants: _Inputs, sums: Tensor, channels: int) -> _Inputs:
+    """The gradients that the first four rows give."""
+    return _Inputs(
+        scales=sums[:, 0, : t.scales.shape[1]] if wants.scales else None,
+        styles=sums[:, 1, : t.styles.shape[1]] if wants.styles else None,
+        bias=sums[:, 2, :channels].sum(0) if wants.bias else None,
+        noise_strength=sums[:, 3].sum() if wants.noise_strength else None,
+    )
+
+
 def _gradient(site: _Site, saved: Any, wanted: Sequence[Any], gradients: Tensors) -> Tensors:
     t, wants, (dy, d_image) = _Inputs(*saved), _Inputs(*wanted), gradients
     x, act, out, rgb = site.arguments(t)
     dy = None if dy is None or out is None else aligned(dy, out.layout)
     rgb, d_image = (None, None) if d_image is None else (rgb, aligned(d_image))
     batch, channels, height, width = styled_act.result_shape(x, act)
-    slices = -(-max(tensor.shape[1] for tensor in (x, t.scales, t.styles) if tensor is not None) // _SLICE)
-    parts = max(min(_WARPS * _native.processors(x) // (batch * slices), height * width // _LEAST_PIXELS), 1)
+    parts, slices = _division(t)
     floats = functools.partial(x.new_empty, dtype=torch.float32)
     dx, shares = torch.empty_like(x), floats((batch, parts, 4 if rgb is None else 4 + MAX_PLANES, slices * _SLICE))
     d_noise = floats((batch, slices, height, width)) if wants.noise else None
@@ -68,16 +85,57 @@ def _gradient(site: _Site, saved: Any, wanted: Sequence[Any], gradients: Tensors
         return (dx, *[None] * (len(wants) - 1))
     sums = shares.sum(1)
     planes = None if rgb is None else sums[:, 4 : 4 + len(rgb.weight), :channels] * rgb.gain
-    return (
-        dx if wants.x else None,
-        sums[:, 0, : t.scales.shape[1]] if wants.scales else None,
-        None if d_noise is None else d_noise.sum_to_size(t.noise.shape),
-        sums[:, 3].sum() if wants.noise_strength else None,
-        sums[:, 2, :channels].sum(0) if wants.bias else None,
-        sums[:, 1, : t.styles.shape[1]] if wants.styles else None,
-        (planes * t.rgb_styles[:, None]).sum(0) if wants.rgb_weight and planes is not None else None,
-        (planes * t.rgb_weight).sum(1) if wants.rgb_styles and planes is not None else None,
+    return _from_sums(t, wants, sums, channels)._replace(
+        x=dx if wants.x else None,
+        noise=None if d_noise is None else d_noise.sum_to_size(t.noise.shape),
+        rgb_weight=(planes * t.rgb_styles[:, None]).sum(0) if wants.rgb_weight and planes is not None else None,
+        rgb_styles=(planes * t.rgb_weight).sum(1) if wants.rgb_styles and planes is not None else None,
     )
+
+
+def _table(site: _Site, t: _Inputs, pulls: _Inputs, width: int) -> Tensor:
+    channels = site.act.channels
+    table = t.x.new_zeros((len(t.x), width, _TABLE_COLUMNS), dtype=torch.float32)
+    rows = table[:, :channels].transpose(1, 2)
+    rows[:, :2] = 1
+    factors = (t.scales, t.styles, t.bias, pulls.scales, pulls.styles, pulls.bias, pulls.noise_strength)
+    for row, values in zip((0, 1, 2, 6, 7, 8, 9), factors):
+        if values is not None:
+            rows[:, row] = values[..., :channels] if values.dim() else values
+    pairs = (t.rgb_weight, t.rgb_styles), (pulls.rgb_weight, t.rgb_styles), (t.rgb_weight, pulls.rgb_styles)
+    for row, (weight, styles) in zip((3, 10, 10), pairs):
+        if weight is not None and styles is not None:
+            rows[:, row : row + len(weight)].addcmul_(weight, styles[:, None], value=site.rgb_gain)
+    return table
+
+
+def _second(site: _Site, both: Any, wanted: Sequence[Any], given: Any) -> Tensors:
+    """For the inputs, and then for the gradients of the output and of the image."""
+    t, wants, pulls, (dy, d_image) = _Inputs(*both[:-2]), _Inputs(*wanted[:-2]), _Inputs(*given), both[-2:]
+    if wants.noise or pulls.noise is not None:
+        return ()
+    x, act, out, rgb = site.arguments(t)
+    dy = None if dy is None or out is None else aligned(dy, out.layout)
+    rgb, d_image = (None, None) if d_image is None else (rgb, aligned(d_image))
+    ddx = None if pulls.x is None else aligned(pulls.x, Output(x.dtype, 0, not x.is_contiguous()).layout)
+    (parts, slices), floats = _division(t), functools.partial(x.new_empty, dtype=torch.float32)
+    for_x, for_dy = torch.empty_like(x), None if dy is None else torch.empty_like(dy)
+    shares = floats((len(x), parts, 4 + 2 * MAX_PLANES, slices * _SLICE))
+    for_image = None if d_image is None else floats((len(x), slices, *d_image.shape[1:]))
+    own = for_x, for_dy, shares, for_image, ddx, _table(site, t, pulls, slices * _SLICE), parts, slices
+    _native.launch("styled_act_second", x, *own, *styled_act.fields(x, act, out, rgb, dy, d_image))
+    sums = shares.sum(1)
+    found = _from_sums(t, wants, sums, act.channels)._replace(x=for_x)
+    if rgb is not None:
+        direct, planes = (sums[:, row : row + len(rgb.weight), : act.channels] * rgb.gain for row in (4, 7))
+        for_weight, for_styles = direct * t.rgb_styles[:, None], direct * t.rgb_weight
+        if pulls.rgb_styles is not None:
+            for_weight.addcmul_(planes, pulls.rgb_styles[:, None])
+        if pulls.rgb_weight is not None:
+            for_styles.addcmul_(planes, pulls.rgb_weight)
+        found = found._replace(rgb_weight=for_weight.sum(0), rgb_styles=for_styles.sum(1))
+    results = (*found, for_dy, None if for_image is None else for_image.sum(1))
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
 
 
 def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None) -> Results:
@@ -90,7 +148,8 @@ def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None =
     emptied = act._replace(scales=None, noise=None, noise_strength=None, bias=None)
     site = _Site(emptied, out and out._replace(styles=None), 1.0 if rgb is None else rgb.gain)
     inputs = (x, act.scales, act.noise, act.noise_strength, act.bias, out and out.styles, *(rgb or (None, None))[:2])
-    y, image = with_kernels(site.launch, functools.partial(_gradient, site), site.composed, *inputs)
+    first, second = functools.partial(_gradient, site), functools.partial(_second, site)
+    y, image = with_kernels(site.launch, first, site.composed, *inputs, second=second)
     if rgb is not None and image is not None:  # The clamp's gradient needs the image from before the skip is added.
         image = bias_act(image, rgb.bias, clamp=rgb.clamp)
         image = image if rgb.skip is None else image + rgb.skip

@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import functools
 import importlib
-import os
 from typing import Any
 
 import torch
@@ -18,8 +17,6 @@ from families import DEVICE, WRAPPERS, build, load_sides, milliseconds, use_plug
 from generation import accelerated, list_kernels, peak_megabytes, show
 from torch import Tensor
 from torch.nn import functional
-
-from fusedops.networks import switch
 
 SHARES = {"Gmain": 1, "Dmain": 1, "Greg": 1 / 4, "Dreg": 1 / 16}  # Of the iterations, in which each phase runs.
 
@@ -104,7 +101,6 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
     options = parser.parse_args()
-    os.environ[switch.NAME] = "1"
     sides, is_nvidias = load_sides(options.checkout, options.family, options.alone), options.family != "rosinality"
     trainer = Trainer(options.family, options.pixels, options.batch)
     for layer in trainer.networks.generator.modules():

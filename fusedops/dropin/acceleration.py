@@ -72,7 +72,7 @@ def watch_classes(torch: ModuleType) -> None:
 
 
 def accelerate(network: Network) -> Network:
-    """Run the known methods of this network in fused form wherever no gradient is needed. Returns the network.
+    """Run the known methods of this network in fused form. Returns the network.
 
     It needs no drop-in. The network's own state is not touched, so a copy of it has to be accelerated too.
     """

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.networks import modes
 from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten
 from fusedops.networks.recognition import identify
 from fusedops.ops.bias_act import bias_act
@@ -26,7 +27,7 @@ def _dense(layer: Any, x: Tensor, gains: tuple[float, float], slope: float, gain
     weight, bias = layer.weight, layer.bias
     if bias is None or x.dim() != 2 or not x.dtype == weight.dtype == bias.dtype == torch.float32:
         return OTHER_ARGUMENTS
-    y = torch.addmm(bias, x, weight.t(), alpha=float(gains[0]), beta=float(gains[1]))
+    y = torch.addmm(bias, x, modes.kept(weight).t(), alpha=float(gains[0]), beta=float(gains[1]))
     return y if slope == gain == 1 else bias_act(y, None, 1, "lrelu", slope, gain)
 
 

@@ -36,9 +36,6 @@ class _Layer(NamedTuple):
             return self._replace(weight_gain=self.weight_gain * leak.gain, leak=Leak())
         return self._replace(leak=leak)
 
-    def with_own_bias(self) -> _Layer:
-        return self._replace(bias=self.bias.clone()) if self.bias is not None and modes.current().learns else self
-
     def convolve(self, x: Tensor, is_blurred: bool = False) -> Tensor:
         _, inputs, size, _ = self.weight.shape
         # Flat, so that the weight's gradient comes back contiguous.
@@ -64,8 +61,7 @@ class _Block(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         first, second, skip = self
-        # As in the author's code, an optimizer may change the biases between a forward and its backward pass.
-        first, second = (layer.with_own_bias() for layer in (first, second))
+        first, second = (layer._replace(bias=modes.kept(layer.bias)) for layer in (first, second))
         if second.blur is not None and second.weight.shape[-1] == 3:
             u = second.convolve(activate_and_blur(first.convolve(x), first.bias, second.blur, first.leak), True)
         else:
@@ -93,7 +89,9 @@ def _run(blocks: list[Any], x: Features | Tensor, dtype: torch.dtype) -> Feature
     if isinstance(x, Features):  # The result of an earlier block.
         y = x.x.to(dtype)
     else:
-        y = flow.features(x).write(Output(dtype, -(-x.shape[1] // GROUP) * GROUP, True))
+        y = flow.features(modes.kept(x) if x.requires_grad and x.dtype is not dtype else x).write(
+            Output(dtype, -(-x.shape[1] // GROUP) * GROUP, True)
+        )
     for block in blocks:
         y = block(y)
     return Features(y, Activation(y.shape[1]))

@@ -45,6 +45,12 @@ def within(mode: Mode) -> Iterator[None]:
         _state.mode = outer
 
 
+def kept(tensor: Any) -> Any:
+    """For a tensor or None that a step keeps for its backward pass, where the author's code keeps only something made
+    from it. The program may then change the tensor before that pass."""
+    return tensor.clone() if _state.mode.learns and tensor is not None else tensor
+
+
 def training_obstacle() -> str | None:
     if not switch.is_on():
         return switch.IS_OFF

@@ -83,8 +83,7 @@ def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[s
         return flow.finish(_STEPS[form](*arguments, **options))
     if form == _AUGMENTATION:
         return augmentation.augment(function, *arguments, **options)
-    owner, given = arguments[0], (arguments[1:], options)
-    steps = discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
+    owner, steps = arguments[0], discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
     role = (
         Role.SMALL
         if form in _MAPPINGS
@@ -96,14 +95,17 @@ def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[s
     def run(network: nn.Module, *values: Any, **named: Any) -> Any:
         return flow.finish(function(network if form in _MAPPINGS else flow.Chain(network, steps), *values, **named))
 
-    if form == "rosinality.generator" and not rosinality.repeats(*given[0], **options):
-        return run(*arguments, **options)
-    if not modes.current().learns:
-        return graphs.call(owner, role, run, given)
-    # These may update a moving average, which a pass that is computed again would do twice.
-    if form in _MAPPINGS or (form == "stylegan3.synthesis" and options.get("update_emas")):
-        return run(*arguments, **options)
-    return training_graphs.call(owner, role, run, given)
+    def replayed(*values: Any, **named: Any) -> Any:
+        if not modes.current().learns:
+            return graphs.call(owner, role, run, (values, named))
+        # These may update a moving average, which a pass that is computed again would do twice.
+        if form in _MAPPINGS or (form == "stylegan3.synthesis" and named.get("update_emas")):
+            return run(owner, *values, **named)
+        return training_graphs.call(owner, role, run, (values, named))
+
+    if form == "rosinality.generator":
+        return rosinality.generator(function, replayed, *arguments, **options)
+    return replayed(*arguments[1:], **options)
 
 
 def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

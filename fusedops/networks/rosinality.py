@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import inspect
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from fusedops.networks import flow
+from fusedops.networks import flow, modes
 from fusedops.networks.capture import ahead
 from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features, Image
 from fusedops.networks.recognition import form_of_module
@@ -31,7 +33,7 @@ def _styles(conv: Any, x: Features | Tensor, style: Tensor) -> Tensor:
 
 
 def _modulation(conv: Any, x: Features | Tensor, style: Tensor) -> Modulation:
-    return Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
+    return Modulation(modes.kept(conv.weight[0]), _styles(conv, x, style), bool(conv.demodulate), conv.scale)
 
 
 def _blur(conv: Any) -> Tensor | None:
@@ -64,8 +66,8 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
     return x.convolve(
         ahead(lambda: x.prepare(_modulation(conv, x, style), torch.float32, conv.padding, _blur(conv))),
         noise=conv.weight.new_empty(batch, 1, *size).normal_() if noise is None else noise,
-        noise_strength=self.noise.weight.view(()),
-        bias=activate.bias,
+        noise_strength=modes.kept(self.noise.weight.view(())),
+        bias=modes.kept(activate.bias),
         slope=float(activate.negative_slope),
         gain=float(activate.scale),
     )
@@ -77,14 +79,40 @@ def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Ten
         return UNKNOWN_PART
     if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
         return OTHER_ARGUMENTS
-    weight, styles = conv.weight[0].flatten(1), ahead(lambda: _styles(conv, input, style))
+    weight, styles = modes.kept(conv.weight[0].flatten(1)), ahead(lambda: _styles(conv, input, style))
     upsampled = None if skip is None else self.upsample(flow.finish(skip))
     return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
 
 
-def repeats(styles: list[Tensor], *_: Any, inject_index: int | None = None, **__: Any) -> bool:
-    """False if the generator may draw the place at which it mixes two styles, which it does in Python."""
-    return len(styles) < 2 or inject_index is not None
+class _LatentsMade(Exception):
+    pass
+
+
+class _UpToLatents(flow.Chain):
+    def input(self, latents: Tensor) -> None:
+        raise _LatentsMade(latents)
+
+
+_signature_of = functools.lru_cache(maxsize=16)(inspect.signature)
+
+
+def generator(method: Callable[..., Any], replayed: Callable[..., Any], self: Any, *given: Any, **named: Any) -> Any:
+    """`replayed` takes the method's arguments, and may be a CUDA graph.
+
+    The method draws in Python where to mix two styles, and path length needs the latents in autograd's graph. So for
+    those it first runs only as far as the latents, and then again from there.
+    """
+    options = dict(_signature_of(method).bind(self, *given, **named).arguments)
+    mixes = len(options["styles"]) > 1 and options.get("inject_index") is None
+    if not (mixes or (options.get("return_latents") and modes.current().learns)):
+        return replayed(*given, **named)
+    try:
+        method(_UpToLatents(self, {}), *given, **named)
+    except _LatentsMade as made:
+        (latents,) = made.args
+    kept = {name: options[name] for name in ("noise", "randomize_noise", "return_features") if name in options}
+    image, features = replayed([latents], input_is_latent=True, **kept)
+    return image, latents if options.get("return_latents") else features
 
 
 STEPS: dict[str, flow.Step] = {

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 NAME = "FUSEDOPS_ACCELERATE_TRAINING"
-IS_OFF = f"{NAME} is not set"
+IS_OFF = f"{NAME} is off"
 
 
 def is_on() -> bool:
-    return os.environ.get(NAME, "").strip().lower() not in ("", "0", "off", "no", "false")
+    return os.environ.get(NAME, "").strip().lower() not in ("0", "off", "no", "false")
 
 
 def is_needed_for(form: str) -> bool:

@@ -60,7 +60,7 @@ class _Call:
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.form: Any = None  # The result, with an empty tensor in place of its only one.
         self.paths: dict[_Path, None] = {}  # In the order in which they have been seen.
-        # The node cannot follow a call that returns several tensors, or whose state changes before its backward pass.
+        # The node cannot follow a call that returns several tensors, or whose inputs change before its backward pass.
         self.is_regular = not any(Tensor in map(type, vars(module).values()) for module in network.modules())
 
     def _forward(self, *inputs: Any) -> Tensors:
@@ -76,22 +76,24 @@ class _Call:
             return self._forward(*inputs)
         *earlier, (wanted, given, skips_weights) = path
         if earlier:  # Only those results of the earlier derivative count that have a gradient.
-            earlier[-1] = earlier[-1]._replace(wanted=tuple(map(min, earlier[-1].wanted, given)))
+            used = tuple(map(min, earlier[-1].wanted, given))
+            skips = earlier[-1].skips_weights or (len(earlier) == 1 and not any(used[self.count :]))
+            earlier[-1] = earlier[-1]._replace(wanted=used, skips_weights=skips)
         function = functools.partial(self.evaluate, tuple(earlier))
         with self.mode.rules.skipping_weights(skips_weights):
             return by_autograd(function, inputs[: len(wanted)], wanted, inputs[len(wanted) :])
 
-    def watch(self, result: Any, state: Sequence[Tensor]) -> None:
+    def watch(self, result: Any, inputs: Sequence[Tensor]) -> None:
         """Learn from the backward passes of a result that was computed op by op."""
         y, *others = tensors_in(result)
-        self.form, versions = mapped(result, lambda _: torch.empty(0)), [tensor._version for tensor in state]
+        self.form, versions = mapped(result, lambda _: torch.empty(0)), [tensor._version for tensor in inputs]
         self.is_regular &= not others and y.grad_fn is not None
         if not self.is_regular:
             return
         index, self.like = y.output_nr, {"size": y.shape, "dtype": y.dtype, "device": y.device}
 
         def note(gradients: Tensors) -> None:
-            self.is_regular &= versions == [tensor._version for tensor in state]
+            self.is_regular &= versions == [tensor._version for tensor in inputs]
             first, dy = _Derivative(self.wanted, (True,), self.mode.rules.skips_weights()), gradients[index]
             self.paths[first,] = None
             if dy is not None and torch.is_grad_enabled():  # As for R1 and path length, which penalise the arguments'.
@@ -178,7 +180,7 @@ _calls: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Call]] = weakref.WeakKey
 
 def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequence[Tensor]) -> str | None:
     if not (call.is_regular and call.paths):
-        return "it has had no backward pass, has several results, or has weights that change before that pass"
+        return "it has had no backward pass, has several results, or has inputs that change before that pass"
     for path in call.paths:
         failure = graphs.keep(network, (key, path), role, call.bodies(path, inputs), trains=True)
         if failure:
@@ -194,6 +196,8 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
     if signature is None:
         return run(network, *given[0], **given[1])
     inputs = [*tensors, *signature.state]
+    if any(map(Tensor.is_inference, inputs)):  # Autograd cannot keep such a tensor.
+        return run(network, *given[0], **given[1])
     key = signature.key, tuple([tensor.requires_grad for tensor in inputs])
     with graphs.lock:
         calls = _calls.setdefault(network, {})
@@ -210,5 +214,5 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
             (y,) = node(functools.partial(visit.forward, recording), functools.partial(visit.gradient, ()), *inputs)
             return mapped(known.form, lambda _: y)
     result = run(network, *given[0], **given[1])
-    known.watch(result, signature.state)
+    known.watch(result, inputs)
     return result

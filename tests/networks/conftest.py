@@ -39,9 +39,8 @@ def pair(build, kernel_device):
 
 
 @pytest.fixture
-def gans(build, kernel_device, monkeypatch):
+def gans(build, kernel_device):
     """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
 
     def make(half=False, batch=4):
         generators, discriminators = (

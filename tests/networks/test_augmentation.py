@@ -12,10 +12,9 @@ pytestmark = needs_torch(2, 0)
 
 
 @pytest.fixture
-def pipes(build, kernel_device, family, monkeypatch):
+def pipes(build, kernel_device, family):
     if family not in ("stylegan2", "ada"):
         pytest.skip("StyleGAN2's stands for every family that has one")
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
     return build(kernel_device, make=families.build_augmentation)
 
 

@@ -214,7 +214,7 @@ def test_nothing_of_ours_is_stored(pair):
 
 
 @pytest.mark.parametrize("trained", ["z", "weights", "one bias"])
-def test_gradients_come_from_the_authors_code(pair, trained):
+def test_gradients_are_the_authors(pair, trained):
     z, results = latents(pair[0]), []
     for network in pair:
         biases = [tensor for name, tensor in layers(network)[1].named_parameters() if name.endswith("bias")]

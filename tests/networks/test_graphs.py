@@ -184,3 +184,4 @@ def test_style_mixing_still_draws_in_python(build, family):
             random.seed(seed)
             images.append(network(styles, randomize_noise=False)[0])
         assert_same(images[1], images[0])
+    assert count() > 0

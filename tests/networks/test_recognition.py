@@ -90,11 +90,17 @@ def test_it_can_be_switched_off(tmp_path):
 
 
 def test_a_changed_method_is_left_alone_and_the_log_says_so(tmp_path):
-    wrapped, log = run(tmp_path, "import", SOURCE.replace("self.act_gain * gain", "gain"), FUSEDOPS_LOG="1")
+    wrapped, log = run(
+        tmp_path,
+        "import",
+        SOURCE.replace("self.act_gain * gain", "gain"),
+        FUSEDOPS_LOG="1",
+        FUSEDOPS_ACCELERATE_TRAINING="0",
+    )
     assert wrapped == WRAPPED - {"SynthesisLayer"}
     differs = "runs as written: it differs from every version that fusedops knows."
     assert f"fusedops: SynthesisLayer.forward of network {differs}" in log
-    reason = "a gradient is needed, and FUSEDOPS_ACCELERATE_TRAINING is not set."
+    reason = "a gradient is needed, and FUSEDOPS_ACCELERATE_TRAINING is off."
     assert f"fusedops: SynthesisBlock.forward of network runs as written: {reason}" in log
 
 
@@ -102,9 +108,10 @@ def test_scan_says_the_same(tmp_path, monkeypatch):
     miniatures.register()
     repositories.write(tmp_path, {"a.py": SOURCE.replace("self.act_gain * gain", "gain")})
     repositories.write(tmp_path, {"other.py": "class Generator:\n    def forward(self): pass"})
-    waiting = [entry["name"] for entry in survey(tmp_path)["networks"] if "_TRAINING is not set" in entry["reason"]]
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "0")
+    waiting = [entry["name"] for entry in survey(tmp_path)["networks"] if "_TRAINING is off" in entry["reason"]]
     assert waiting == ["Conv2dLayer.forward", "DiscriminatorBlock.forward", "Discriminator.forward"]
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+    monkeypatch.delenv("FUSEDOPS_ACCELERATE_TRAINING")
     entries = survey(tmp_path)["networks"]
     assert {entry["file"] for entry in entries} == {"a.py"}
     assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisLayer.forward"]

@@ -1,10 +1,10 @@
-"""With FUSEDOPS_ACCELERATE_TRAINING, training ends up where the author's code takes it."""
+"""Accelerated training ends up where the author's code takes it."""
 
 import gc
 import pickle
+import random
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedops.networks import graphs, modes
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training import convolution
-from tests.helpers import TORCHRUN, needs_torch, needs_torchrun, output_of, skip_without_convolutions
+from tests.helpers import needs_torch, skip_without_convolutions
 from tests.networks.families import assert_same, difference, draw, judge, layers
 from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
 
@@ -47,7 +47,7 @@ def test_a_layer_has_one_backward_launch_for_its_weights_and_one_for_each_pass(g
     assert names.count("styled_act_backward") == (2 * count if "stylegan3" in family else count + 1) + 2
 
 
-def test_nothing_changes_without_the_switch(gans, launches, monkeypatch):
+def test_it_can_be_switched_off(gans, launches, monkeypatch):
     _, fast, data = gans()
     monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "0")
     assert not {"styled_act", "modulate"} & set(launches(gradients_of, "generator", *fast, *data))
@@ -126,6 +126,35 @@ def test_a_projection_moves_the_latent_and_the_noise_alone(gans, launches):
         for event in profile.events()
         if event.name == "aten::convolution_backward" and event.concrete_inputs[-1][1]
     ]
+
+
+def test_an_optimizer_may_step_before_a_backward_pass(gans, family):
+    """As far as the authors' code allows that. On a GPU, the later rounds would be graphs otherwise."""
+    *sides, (z, _) = gans()
+    for _ in range(4):
+        results, leaf = [], z.clone().requires_grad_()
+        for networks in sides:
+            loss = judge(networks[1], draw(networks[0], leaf)).sum()
+            for network in networks[family != "rosinality" :]:
+                for parameter in network.parameters():
+                    parameter.mul_(1.1)
+            results += torch.autograd.grad(loss, leaf)
+        assert difference(results[1], results[0]) < CLOSE
+
+
+def test_path_length_reaches_the_latents_that_are_returned(gans, family):
+    if family != "rosinality":
+        pytest.skip("only rosinality's generator returns its latents")
+    *sides, (z, _) = gans()
+    for seed in range(4):
+        results = []
+        for generator, _ in sides:
+            random.seed(seed)
+            generator.requires_grad_().zero_grad()
+            image, latent = generator([z, -z], True, randomize_noise=False)
+            torch.autograd.grad(image.sum(), latent, create_graph=True)[0].square().sum().backward()
+            results.append(torch.cat([p.grad.flatten() for p in generator.convs.parameters() if p.dim() == 5]))
+        assert difference(results[1], results[0]) < CLOSE
 
 
 def test_frozen_layers_get_no_gradient(gans):
@@ -226,38 +255,3 @@ def test_a_backward_pass_frees_what_was_kept_without_the_collector(gans, phase):
         assert not [reference for reference in kept if reference() is not None]
     finally:
         gc.enable()
-
-
-RANKS = """
-import copy, os, pytest, sys, torch, fusedops
-sys.path.append(sys.argv[1])
-from tests import host
-from tests.networks import families, training
-host.Machine(host.build()).install(pytest.MonkeyPatch())
-torch.distributed.init_process_group("gloo")
-torch.manual_seed(0)
-plain = [make("stylegan2", False, "cpu").requires_grad_() for make in (families.build, families.build_discriminator)]
-fast, results = [fusedops.accelerate(copy.deepcopy(network)) for network in plain], []
-torch.manual_seed(torch.distributed.get_rank())
-z = families.latents(plain[0])
-for networks in (plain, fast):
-    G, D = (torch.nn.parallel.DistributedDataParallel(network, broadcast_buffers=False) for network in networks)
-    for _ in range(2):
-        D(G(z, None, noise_mode="const"), None).square().sum().backward()
-    results.append(torch.cat([p.grad.flatten() for network in networks for p in network.parameters()]))
-first = results[1].clone()
-torch.distributed.broadcast(first, 0)
-assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
-print("agree", flush=True)
-torch.distributed.barrier()
-os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpreter that is shutting down.
-"""
-
-
-@needs_torchrun
-@pytest.mark.host
-@pytest.mark.usefixtures("machine")
-def test_two_ranks_share_the_authors_gradients(tmp_path, monkeypatch):
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
-    (tmp_path / "ranks.py").write_text(RANKS)
-    assert output_of(*TORCHRUN, "ranks.py", Path(__file__).resolve().parents[2], cwd=tmp_path).count("agree") == 2

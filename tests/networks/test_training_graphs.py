@@ -115,19 +115,6 @@ def test_hooks_on_parameters_fire_once_for_each_backward_pass(gans):
     assert difference(fired[-1], fired[0]) < CLOSE
 
 
-def test_a_discriminator_may_be_stepped_before_its_backward_pass(gans):
-    plain, fast, data = gans()
-
-    def program(generator, discriminator):
-        loss = loss_of("generator", generator, discriminator, *data)
-        for parameter in next(discriminator.children()).parameters():
-            parameter.mul_(1.1)
-        loss.backward()
-
-    for _ in range(5):
-        assert_agree(program, plain, fast)
-
-
 def test_a_late_edit_is_an_error_and_never_a_wrong_gradient(warm):
     _, fast, data = warm
     loss = loss_of("generator", *fast, *data)

@@ -14,7 +14,7 @@ class EqualLinear(nn.Module):
         self.scale, self.lr_mul = inputs**-0.5, 0.5
 
     def forward(self, input):
-        y, bias = input @ self.weight.t() * self.scale, self.bias * self.lr_mul
+        y, bias = input @ (self.weight.t() * self.scale), self.bias * self.lr_mul
         return fused_leaky_relu(y, bias) if self.activation else y + bias
 
 
@@ -104,13 +104,22 @@ class Generator(nn.Module):
         for index, side in enumerate((4, 8, 8)):
             self.noises.register_buffer(f"noise_{index}", torch.randn(1, 1, side, side))
 
-    def forward(self, styles, truncation=1, truncation_latent=0, randomize_noise=True):
-        w = (self.style(random.choice(styles)) - truncation_latent) * truncation + truncation_latent
+    def forward(
+        self,
+        styles,
+        return_latents=False,
+        input_is_latent=False,
+        truncation=1,
+        truncation_latent=0,
+        randomize_noise=True,
+    ):
+        w = random.choice(styles) if len(styles) > 1 else styles[0]
+        w = w if input_is_latent else (self.style(w) - truncation_latent) * truncation + truncation_latent
         x, image = self.input(w), None
         for index, conv in enumerate(self.convs):
             x = conv(x, w, noise=None if randomize_noise else getattr(self.noises, f"noise_{index}"))
             image = image if index % 2 else self.to_rgbs[index // 2](x, w, image)
-        return image, None
+        return image, w if return_latents else None
 
 
 class EqualConv2d(nn.Module):

@@ -24,7 +24,7 @@ class FullyConnectedLayer(nn.Module):
         self.weight_gain, self.bias_gain = inputs**-0.5, 0.5
 
     def forward(self, x):
-        return bias_act.bias_act(x @ self.weight.t() * self.weight_gain, self.bias * self.bias_gain, self.activation)
+        return bias_act.bias_act(x @ (self.weight.t() * self.weight_gain), self.bias * self.bias_gain, self.activation)
 
 
 class MappingNetwork(nn.Module):

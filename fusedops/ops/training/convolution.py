@@ -33,7 +33,7 @@ class Rules(NamedTuple):
     @contextlib.contextmanager
     def skipping_weights(self, skips: bool) -> Iterator[None]:
         """Set the repository's switch as it was for a backward pass that is now computed again, or captured."""
-        names = vars(self.gradfix) if skips != self.skips_weights() else {}
+        names = getattr(self.gradfix, "__dict__", {}) if skips != self.skips_weights() else {}
         before = {name: names.get(name) for name in ("enabled", "weight_gradients_disabled")}
         names.update(enabled=True, weight_gradients_disabled=skips)
         try:

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib
 from typing import Any
+from unittest import mock
 
 import torch
 from families import DEVICE, WRAPPERS, build, load_sides, milliseconds, use_plugins
@@ -18,11 +19,14 @@ from generation import accelerated, list_kernels, peak_megabytes, show
 from torch import Tensor
 from torch.nn import functional
 
+from fusedops.networks import graphs
+
 SHARES = {"Gmain": 1, "Dmain": 1, "Greg": 1 / 4, "Dreg": 1 / 16}  # Of the iterations, in which each phase runs.
 
 
 class Trainer:
-    def __init__(self, family: str, pixels: int, batch: int) -> None:
+    def __init__(self, family: str, pixels: int, batch: int, loss_scale: float = 1) -> None:
+        self.loss_scale = loss_scale
         self.family, self.networks = family, build(family, pixels, for_training=True)
         self.z, self.reals = torch.randn(batch, 512, device=DEVICE), torch.rand(batch, 3, pixels, pixels, device=DEVICE)
         self.parts = {"G": self.networks.generator, "D": self.networks.discriminator}
@@ -40,7 +44,8 @@ class Trainer:
     def _backward(self, phase: str, **options: Any) -> None:
         networks = self.networks
         if phase == "Gmain":
-            functional.softplus(-networks.judge(networks.generate(self.z, **options), **options)).mean().backward()
+            scores = networks.judge(networks.generate(self.z, **options), **options)
+            functional.softplus(-scores).mean().mul(self.loss_scale).backward()
         elif phase == "Dmain":
             averages = {"update_emas": True} if self.family.startswith("stylegan3") else {}
             images = networks.generate(self.z, **averages, **options)
@@ -83,7 +88,8 @@ def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tens
     row["iteration"] = sum(SHARES[phase] * row[phase] for phase in trainer.phases)
     row["seconds per 1000 images"] = row["iteration"] / options.batch
     if DEVICE.type == "cuda":
-        row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
+        with mock.patch.object(graphs, "can_replay_on", lambda _: False):  # A graph's memory is not counted.
+            row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
     for phase, want in exact.items():
         got = trainer.gradients(phase, options.errors)
         row[f"{phase} error"] = float((got - want).norm() / want.norm())
@@ -98,11 +104,12 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--passes", type=int, default=5)
     parser.add_argument("--errors", type=int, default=0, metavar="N", help="measure the error, on this many batches")
+    parser.add_argument("--loss-scale", type=float, default=1, help="for Gmain, to keep float16 from underflowing")
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
     options = parser.parse_args()
     sides, is_nvidias = load_sides(options.checkout, options.family, options.alone), options.family != "rosinality"
-    trainer = Trainer(options.family, options.pixels, options.batch)
+    trainer = Trainer(options.family, options.pixels, options.batch, options.loss_scale)
     for layer in trainer.networks.generator.modules():
         vars(layer).update({"magnitude_ema_beta": 1.0} if hasattr(layer, "magnitude_ema") else {})  # As the rate of 0.
     use_plugins(options.family, next(iter(sides.values())))

@@ -168,7 +168,10 @@ class _Visit:
         with self._drawing_again():
             return self.call.evaluate(path, *inputs)
 
-    def gradient(self, path: _Path, inputs: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
+    def gradient(self, path: _Path, inputs: Any, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
+        if len(path) == 1:  # The graph of a second derivative takes a gradient for each argument that wants one.
+            lacking = [dy is None and wanted[i] and i < self.call.count for i, dy in enumerate(gradients)]
+            gradients = tuple(torch.zeros_like(t) if lacks else dy for t, dy, lacks in zip(inputs, gradients, lacking))
         given = tuple(t is not None for t in gradients)
         path = (*path, _Derivative(tuple(wanted), given, self.call.mode.rules.skips_weights()))
         compute, both = functools.partial(self._derive, path), (*inputs, *gradients)
@@ -179,10 +182,11 @@ _calls: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Call]] = weakref.WeakKey
 
 
 def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequence[Tensor]) -> str | None:
-    if not (call.is_regular and call.paths):
-        return "it has had no backward pass, has several results, or has inputs that change before that pass"
-    for path in call.paths:
-        failure = graphs.keep(network, (key, path), role, call.bodies(path, inputs), trains=True)
+    if not call.is_regular:
+        return "it has several results, or its inputs change before its backward pass"
+    for path in sorted(call.paths, key=len, reverse=True):  # The largest first, since it may replace the pool.
+        bodies = functools.partial(call.bodies, path, inputs)
+        failure = None if graphs.find(network, (key, path)) else graphs.keep(network, (key, path), role, bodies, True)
         if failure:
             return failure
     return None
@@ -204,11 +208,16 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
         if key not in calls and len(calls) >= _MAX_CALLS:
             calls.clear()
         known = calls.get(key) or calls.setdefault(key, _Call(network, run, given, key[1]))
-        first = key, next(iter(known.paths), None)
-        recording = graphs.find(network, first)
+
+        def first_of_all() -> graphs.Recording | None:
+            found = [graphs.find(network, (key, path)) for path in known.paths]
+            return found[0] if found and all(found) else None
+
+        recording = first_of_all()
         if recording is None:
-            graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs))
-            recording = graphs.find(network, first)
+            is_ready = bool(known.paths) or not known.is_regular
+            graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs), is_ready)
+            recording = first_of_all()
         if recording is not None:
             visit = _Visit(network, key, known, tensors[0].device)
             (y,) = node(functools.partial(visit.forward, recording), functools.partial(visit.gradient, ()), *inputs)

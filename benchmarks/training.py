@@ -88,7 +88,7 @@ def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tens
     row["iteration"] = sum(SHARES[phase] * row[phase] for phase in trainer.phases)
     row["seconds per 1000 images"] = row["iteration"] / options.batch
     if DEVICE.type == "cuda":
-        with mock.patch.object(graphs, "can_replay_on", lambda _: False):  # A graph's memory is not counted.
+        with mock.patch.object(graphs, "can_replay_on", return_value=False):  # A graph's memory is not counted.
             row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
     for phase, want in exact.items():
         got = trainer.gradients(phase, options.errors)

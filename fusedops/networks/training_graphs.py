@@ -59,6 +59,7 @@ class _Call:
         self.given, self.wanted = mapped(given, lambda _: torch.empty(0)), wanted
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.form: Any = None  # The result, with an empty tensor in place of its only one.
+        self.like: dict[str, Any] = {}  # Describes that tensor.
         self.paths: dict[_Path, None] = {}  # In the order in which they have been seen.
         # The node cannot follow a call that returns several tensors, or whose inputs change before its backward pass.
         self.is_regular = not any(Tensor in map(type, vars(module).values()) for module in network.modules())
@@ -88,7 +89,7 @@ class _Call:
         y, *others = tensors_in(result)
         self.form, versions = mapped(result, lambda _: torch.empty(0)), [tensor._version for tensor in inputs]
         self.is_regular &= not others and y.grad_fn is not None
-        if not self.is_regular:
+        if not self.is_regular or y.grad_fn is None:
             return
         index, self.like = y.output_nr, {"size": y.shape, "dtype": y.dtype, "device": y.device}
 

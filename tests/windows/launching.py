@@ -70,7 +70,8 @@ def call_private_ops(torch):
     (blurred.sum() + residual_block.activate_and_add(x, None, x, residual_block.Leak()).sum()).backward()
     for rgb in (None, styled_act.ToRgb(weight.flatten(1), styles)):
         made = trained_pass.evaluate(x, styled_act.Activation(8), modulated_conv2d.input_for(shared), rgb)
-        sum(result.sum() for result in made if result is not None).backward(retain_graph=True)
+        total = sum(result.sum() for result in made if result is not None)
+        torch.autograd.grad(total, x, create_graph=True)[0].sum().backward(retain_graph=True)
 
 
 def record(binary):

@@ -95,7 +95,7 @@ def _gradient(site: _Site, saved: Any, wanted: Sequence[Any], gradients: Tensors
 
 def _table(site: _Site, t: _Inputs, pulls: _Inputs, width: int) -> Tensor:
     channels = site.act.channels
-    table = t.x.new_zeros((len(t.x), width, _TABLE_COLUMNS), dtype=torch.float32)
+    table: Tensor = t.x.new_zeros((len(t.x), width, _TABLE_COLUMNS), dtype=torch.float32)
     rows = table[:, :channels].transpose(1, 2)
     rows[:, :2] = 1
     factors = (t.scales, t.styles, t.bias, pulls.scales, pulls.styles, pulls.bias, pulls.noise_strength)

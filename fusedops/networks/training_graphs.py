@@ -55,14 +55,16 @@ class _Call:
     """What the calls with one signature share. It holds none of their tensors."""
 
     def __init__(self, network: nn.Module, run: Callable[..., Any], given: Any, wanted: tuple[bool, ...]) -> None:
-        self.skeleton, self.run, self.mode = _replica(network, itertools.repeat(True)), run, modes.current()
+        # The node cannot follow a call that returns several tensors, whose inputs change before its backward pass, or
+        # whose network has tensors outside its state.
+        self.is_regular = not any(Tensor in map(type, vars(module).values()) for module in network.modules())
+        self.skeleton = _replica(network, itertools.repeat(True)) if self.is_regular else nn.Module()
+        self.run, self.mode = run, modes.current()
         self.given, self.wanted = mapped(given, lambda _: torch.empty(0)), wanted
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.form: Any = None  # The result, with an empty tensor in place of its only one.
         self.like: dict[str, Any] = {}  # Describes that tensor.
         self.paths: dict[_Path, None] = {}  # In the order in which they have been seen.
-        # The node cannot follow a call that returns several tensors, or whose inputs change before its backward pass.
-        self.is_regular = not any(Tensor in map(type, vars(module).values()) for module in network.modules())
 
     def _forward(self, *inputs: Any) -> Tensors:
         tensors = iter(inputs)
@@ -184,7 +186,7 @@ _calls: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Call]] = weakref.WeakKey
 
 def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequence[Tensor]) -> str | None:
     if not call.is_regular:
-        return "it has several results, or its inputs change before its backward pass"
+        return "it has several results, has a tensor as a plain attribute, or is changed before its backward pass"
     for path in sorted(call.paths, key=len, reverse=True):  # The largest first, since it may replace the pool.
         bodies = functools.partial(call.bodies, path, inputs)
         failure = None if graphs.find(network, (key, path)) else graphs.keep(network, (key, path), role, bodies, True)

@@ -90,12 +90,14 @@ def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatc
     assert modes.current() == modes.Mode()
 
 
-def test_the_losses_agree_over_a_run(gans):
+def test_the_losses_agree_over_a_run(gans, request):
+    """The rate is the papers'. A change of 1e-5 in a real network's weights then moves its own losses by up to 1%, and
+    by 7% at five times the rate."""
     *sides, data = gans()
-    histories = []
+    histories, real = [], request.config.getoption("--family")
     for networks in sides:
         torch.manual_seed(2)
-        optimizers = [torch.optim.Adam(network.parameters(), 0.01, (0.0, 0.99), eps=1e-3) for network in networks]
+        optimizers = [torch.optim.Adam(network.parameters(), 0.002, (0.0, 0.99), eps=1e-3) for network in networks]
         losses = []
         for step in range(6):
             for phase in PHASES[:: 1 if step % 3 == 0 else 2]:
@@ -107,7 +109,7 @@ def test_the_losses_agree_over_a_run(gans):
                 optimizer.step()
                 losses.append(loss.item())
         histories.append(losses)
-    assert histories[1] == pytest.approx(histories[0], rel=0.02, abs=1e-3)
+    assert histories[1] == pytest.approx(histories[0], rel=0.02 if real else 0.004, abs=1e-3)
     assert b"fusedops" not in pickle.dumps(sides[1])
 
 

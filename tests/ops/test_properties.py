@@ -115,7 +115,9 @@ def test_upfirdn2d(kernel_device, monkeypatch, data):
 @given(data=st.data())
 def test_filtered_lrelu(kernel_device, monkeypatch, data):
     draw, dtype = start(data, monkeypatch)
-    tensor_cores = draw(st.booleans()) and (kernel_device.type == "cpu" or torch.cuda.get_device_capability()[0] >= 8)
+    # What counts is the code that runs, which may be PTX for an older GPU.
+    has_them = kernel_device.type == "cpu" or _native._gpu(torch.empty(0, device=kernel_device)).architecture >= 80
+    tensor_cores = draw(st.booleans()) and has_them
     monkeypatch.setattr(_native, "has_tensor_cores", lambda x: tensor_cores)
     up, down = draw(st.sampled_from([(2, 2), (4, 2), (2, 4), (2, 1), (1, 2), (1, 1), (3, 1)]))
     radial, taps = draw(st.sampled_from([None, 0, 1])), draw(st.sampled_from([6, 6, 4, 8]))

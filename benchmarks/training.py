@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import os
 from typing import Any
 from unittest import mock
 
@@ -19,7 +20,7 @@ from generation import accelerated, list_kernels, peak_megabytes, show
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.networks import graphs
+from fusedops.networks import graphs, switch
 
 SHARES = {"Gmain": 1, "Dmain": 1, "Greg": 1 / 4, "Dreg": 1 / 16}  # Of the iterations, in which each phase runs.
 
@@ -108,6 +109,7 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
     options = parser.parse_args()
+    os.environ[switch.NAME] = "1"
     sides, is_nvidias = load_sides(options.checkout, options.family, options.alone), options.family != "rosinality"
     trainer = Trainer(options.family, options.pixels, options.batch, options.loss_scale)
     for layer in trainer.networks.generator.modules():

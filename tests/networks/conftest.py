@@ -22,6 +22,11 @@ def _afresh(monkeypatch, fused_without_tf32):
 
 
 @pytest.fixture
+def trains(monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+
+
+@pytest.fixture
 def build(request, monkeypatch, family):
     """Makes a network that runs as written, and a copy that is accelerated."""
 
@@ -39,7 +44,7 @@ def pair(build, kernel_device):
 
 
 @pytest.fixture
-def gans(build, kernel_device):
+def gans(build, kernel_device, trains):
     """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
 
     def make(half=False, batch=4):

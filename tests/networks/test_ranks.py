@@ -44,7 +44,7 @@ os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpret
 
 @needs_torch(2, 1)
 @needs_torchrun
-def test_two_ranks_share_the_authors_gradients(kernel_device, tmp_path, request):
+def test_two_ranks_share_the_authors_gradients(kernel_device, trains, tmp_path, request):
     (tmp_path / "ranks.py").write_text(PROGRAM)
     real = request.config.getoption("--family")
     real = real if real in ("ada", "stylegan2") else ""

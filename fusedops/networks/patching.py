@@ -78,19 +78,19 @@ def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> 
     return None if recognition.form_of(function) else "a function that it calls is unknown"
 
 
+def _role(form: str, network: nn.Module) -> Role:
+    if form in _MAPPINGS:
+        return Role.SMALL
+    return Role.JUDGE if form == _DISCRIMINATOR and not _is_trained(network) else Role.MAIN
+
+
 def _fused(function: Any, form: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if form in _STEPS:
         return flow.finish(_STEPS[form](*arguments, **options))
     if form == _AUGMENTATION:
         return augmentation.augment(function, *arguments, **options)
     owner, steps = arguments[0], discriminators.PARTS if form == _DISCRIMINATOR else _STEPS
-    role = (
-        Role.SMALL
-        if form in _MAPPINGS
-        else Role.JUDGE
-        if form == _DISCRIMINATOR and not _is_trained(owner)
-        else Role.MAIN
-    )
+    role = _role(form, owner)
 
     def run(network: nn.Module, *values: Any, **named: Any) -> Any:
         return flow.finish(function(network if form in _MAPPINGS else flow.Chain(network, steps), *values, **named))

@@ -17,7 +17,7 @@ from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToR
 from fusedops.ops.training.gradients import Tensors, with_kernels
 
 _SLICE = 32  # The channels of a warp.
-_TABLE_COLUMNS = 16
+_TABLE_COLUMNS = 16  # kTableColumns of csrc/styled_act/styled_act.h, which also gives their order.
 _LEAST_PIXELS = 256  # Of a warp. With fewer, its sums would be over an eighth of what it writes.
 _WARPS = 48  # For each multiprocessor: four times as many as run at once, so that the last round wastes little.
 
@@ -45,6 +45,15 @@ class _Site(NamedTuple):
         rgb = None if t.rgb_weight is None else ToRgb(t.rgb_weight, t.rgb_styles, self.rgb_gain)
         return t.x, act, self.out and self.out._replace(styles=t.styles), rgb
 
+    def for_derivative(
+        self, t: _Inputs, dy: Tensor | None, d_image: Tensor | None
+    ) -> tuple[Tensor, Activation, Output | None, ToRgb | None, Tensor | None, Tensor | None]:
+        """The arguments, and the results' gradients as the kernels read them. toRGB counts only if it has one."""
+        x, act, out, rgb = self.arguments(t)
+        dy = None if dy is None or out is None else aligned(dy, out.layout)
+        rgb, d_image = (None, None) if d_image is None else (rgb, aligned(d_image))
+        return x, act, out, rgb, dy, d_image
+
     def launch(self, *inputs: Any) -> Results:
         return styled_act.launch(*self.arguments(_Inputs(*inputs)))
 
@@ -71,9 +80,7 @@ def _from_sums(t: _Inputs, wants: _Inputs, sums: Tensor, channels: int) -> _Inpu
 
 def _gradient(site: _Site, saved: Any, wanted: Sequence[Any], gradients: Tensors) -> Tensors:
     t, wants, (dy, d_image) = _Inputs(*saved), _Inputs(*wanted), gradients
-    x, act, out, rgb = site.arguments(t)
-    dy = None if dy is None or out is None else aligned(dy, out.layout)
-    rgb, d_image = (None, None) if d_image is None else (rgb, aligned(d_image))
+    x, act, out, rgb, dy, d_image = site.for_derivative(t, dy, d_image)
     batch, channels, height, width = styled_act.result_shape(x, act)
     parts, slices = _division(t)
     floats = functools.partial(x.new_empty, dtype=torch.float32)
@@ -114,10 +121,9 @@ def _second(site: _Site, both: Any, wanted: Sequence[Any], given: Any) -> Tensor
     t, wants, pulls, (dy, d_image) = _Inputs(*both[:-2]), _Inputs(*wanted[:-2]), _Inputs(*given), both[-2:]
     if wants.noise or pulls.noise is not None:
         return ()
-    x, act, out, rgb = site.arguments(t)
-    dy = None if dy is None or out is None else aligned(dy, out.layout)
-    rgb, d_image = (None, None) if d_image is None else (rgb, aligned(d_image))
-    ddx = None if pulls.x is None else aligned(pulls.x, Output(x.dtype, 0, not x.is_contiguous()).layout)
+    x, act, out, rgb, dy, d_image = site.for_derivative(t, dy, d_image)
+    layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
+    ddx = None if pulls.x is None else aligned(pulls.x, layout)
     (parts, slices), floats = _division(t), functools.partial(x.new_empty, dtype=torch.float32)
     for_x, for_dy = torch.empty_like(x), None if dy is None else torch.empty_like(dy)
     shares = floats((len(x), parts, 4 + 2 * MAX_PLANES, slices * _SLICE))

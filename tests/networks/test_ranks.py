@@ -8,7 +8,7 @@ PROGRAM = """
 import copy, os, pytest, sys, torch, fusedops
 root, device, real = sys.argv[1:]
 sys.path += [root, os.getcwd()]
-from fusedops.networks import graphs, patching
+from fusedops.networks import capture, graphs, patching
 from fusedops.ops import modulated_conv2d
 from tests import host
 from tests.networks import families
@@ -35,14 +35,14 @@ for networks in (plain, fast):
 first = results[1].clone()
 torch.distributed.broadcast(first, 0)
 assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
-assert any(device.trains for device in graphs._devices.values()) == (device == "cuda")
+assert any(device.trains for device in graphs._devices.values()) == (device == "cuda" and capture.IS_SUPPORTED)
 print("agree", flush=True)
 torch.distributed.barrier()
 os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpreter that is shutting down.
 """
 
 
-@needs_torch(2, 1)
+@needs_torch(2, 0)
 @needs_torchrun
 def test_two_ranks_share_the_authors_gradients(kernel_device, trains, tmp_path, request):
     (tmp_path / "ranks.py").write_text(PROGRAM)

@@ -26,6 +26,15 @@ TORCHRUN = (
     "--rdzv_endpoint=127.0.0.1:0",
     "--local_addr=127.0.0.1",
 )
+# Ends a program whose ranks have used gloo. Its worker thread may still hold the last tensor, even after
+# `destroy_process_group`, and freeing that while Python shuts down aborts the process. Plain torch does so too.
+LEAVE_GLOO = """
+import os, sys, torch
+sys.stdout.flush()
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
+os._exit(0)
+"""
 needs_torchrun = pytest.mark.skipif(
     sys.platform == "win32", reason="torchrun needs libuv, which torch for Windows lacks, whatever USE_LIBUV says"
 )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import textwrap
 import weakref
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from fusedops._compat import TORCH_VERSION
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import convolution
 from tests import repositories
-from tests.helpers import RUN, TORCHRUN, assert_close, needs_torchrun, output_of, python
+from tests.helpers import LEAVE_GLOO, RUN, TORCHRUN, assert_close, needs_torchrun, output_of, python
 
 BROKEN_GRID = """
 import torch
@@ -235,7 +236,8 @@ def test_only_known_networks_share_their_buffers_between_ranks(tmp_path):
             if distributed.get_rank():
                 print(name, layer.noise_const.item())
     """
-    output = output_of(*RUN, *TORCHRUN, "go.py", cwd=repositories.write(tmp_path, {"go.py": script}))
+    (tmp_path / "go.py").write_text(textwrap.dedent(script) + LEAVE_GLOO)
+    output = output_of(*RUN, *TORCHRUN, "go.py", cwd=tmp_path)
     assert output.splitlines()[-2:] == ["SynthesisLayer 1.0", "Another 2.0"]
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.helpers import RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
+from tests.helpers import LEAVE_GLOO, RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
 
 PROGRAM = """
 import copy, os, pytest, sys, torch, fusedops
@@ -36,16 +36,14 @@ first = results[1].clone()
 torch.distributed.broadcast(first, 0)
 assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
 assert any(device.trains for device in graphs._devices.values()) == (device == "cuda" and capture.IS_SUPPORTED)
-print("agree", flush=True)
-torch.distributed.barrier()
-os._exit(0)  # A thread of gloo that still holds a tensor can abort an interpreter that is shutting down.
+print("agree")
 """
 
 
 @needs_torch(2, 0)
 @needs_torchrun
 def test_two_ranks_share_the_authors_gradients(kernel_device, trains, tmp_path, request):
-    (tmp_path / "ranks.py").write_text(PROGRAM)
+    (tmp_path / "ranks.py").write_text(PROGRAM + LEAVE_GLOO)
     real = request.config.getoption("--family")
     real = real if real in ("ada", "stylegan2") else ""
     command = *TORCHRUN, tmp_path / "ranks.py", Path(__file__).resolve().parents[2], kernel_device.type, real

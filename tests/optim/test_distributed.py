@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import TORCHRUN, assert_close, needs_torch, needs_torchrun, output_of
+from tests.helpers import LEAVE_GLOO, TORCHRUN, assert_close, needs_torch, needs_torchrun, output_of
 
 SCRIPT = """
 import os, sys, torch, fusedops
@@ -30,8 +30,6 @@ for name in fusedops.optim.__all__:
             optimizer.step()
         results[name] = nn.utils.parameters_to_vector(network.parameters()).detach().cpu()
 torch.save(results, f"{rank}-of-{ranks}.pt")
-if ranks > 1:
-    distributed.destroy_process_group()
 """
 
 
@@ -40,7 +38,7 @@ if ranks > 1:
 @pytest.mark.heavy
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_processes_train_as_one(tmp_path, place):
-    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "train.py").write_text(SCRIPT + LEAVE_GLOO)
     output_of("train.py", place, cwd=tmp_path)
     output_of(*TORCHRUN, "train.py", place, cwd=tmp_path)
     alone, first, second = (torch.load(tmp_path / f"{name}.pt") for name in ("0-of-1", "0-of-2", "1-of-2"))

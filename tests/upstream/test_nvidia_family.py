@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import TORCHRUN
+from tests.helpers import LEAVE_GLOO, TORCHRUN
 
 NEEDS = ("click", "psutil", "requests", "scipy", "tqdm")
 SNAPSHOT = "runs/*/network-snapshot*.pkl"
@@ -198,7 +198,7 @@ def test_ada_shares_its_noise_between_ranks(checkout):
         "torch.manual_seed(torch.distributed.get_rank())\n"
         "layer = SynthesisLayer(4, 4, w_dim=4, resolution=8)\n"
         "torch.nn.parallel.DistributedDataParallel(layer, broadcast_buffers=False)\n"
-        "pickle.dump(layer.noise_const.tolist(), open(f'noise{torch.distributed.get_rank()}', 'wb'))\n"
+        "pickle.dump(layer.noise_const.tolist(), open(f'noise{torch.distributed.get_rank()}', 'wb'))\n" + LEAVE_GLOO
     )
     repository.run(" ".join([*TORCHRUN, "ranks.py"]))
     first, second = (pickle.loads((repository.root / f"noise{rank}").read_bytes()) for rank in (0, 1))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
+from tests.helpers import LEAVE_GLOO, RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
 
 SCRIPT = """
 import copy, sys, torch
@@ -76,7 +76,6 @@ for wrap in (parallel.DistributedDataParallel, nn.parallel.DistributedDataParall
         first = master.detach().clone()
         distributed.broadcast(first, 0)
         assert torch.equal(first, master)
-distributed.destroy_process_group()
 open(f"passed-{rank}", "w").close()
 """
 
@@ -86,6 +85,6 @@ open(f"passed-{rank}", "w").close()
 @pytest.mark.heavy
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_train_as_one(tmp_path, place):
-    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "train.py").write_text(SCRIPT + LEAVE_GLOO)
     output_of(*RUN, *TORCHRUN, "train.py", place, cwd=tmp_path)
     assert len(list(tmp_path.glob("passed-*"))) == 2

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from fusedops import prebuilt
-from fusedops.builder import packing, projects, requests, workshop
+from fusedops.builder import packing, projects, requests, trees, workshop
 from fusedops.builder.environment import Environment
 from fusedops.builder.trees import Tree
 from fusedops.builder.workshop import Workshop
@@ -34,12 +34,13 @@ class Plan:
     def __init__(self, target: Environment, wanted: Architectures, command: str) -> None:
         self._target, self._wanted, self._command = target, wanted, command
         self._compiled: set[str | None] = set()  # Digests of the sources that a setup.py has built.
+        self._projects: dict[str, str] = {}  # For each wheel's name, the project that gave it last.
         self.outcome = Outcome([], [])
         ours = sorted(file for file in Path(__file__).parent.rglob("*") if file.suffix in (".py", ".h"))
         self._recipe = (target, wanted, command, [keys.digest(file) for file in ours])
 
-    def _make(self, name: str, stamp: object, text: str, work: Callable[[Workshop, Path], None]) -> None:
-        """Do `work` unless its result is cached. The result may depend on any variable that `text` names."""
+    def _make(self, name: str, stamp: object, text: str, work: Callable[[Workshop, Path], None]) -> Path | None:
+        """Do `work` unless its result is cached, and give its folder. It may depend on any variable in `text`."""
         words = set(re.findall(r"\w+", text))
         variables = sorted(
             item for item in os.environ.items() if item[0] in words or _COMPILER_VARIABLES.fullmatch(item[0])
@@ -58,10 +59,19 @@ class Plan:
             folder = cache.cached("built", recipe, make, title=f"Building {name}")
         except BuildError as error:
             self.outcome.failures.append(error)
-            return
+            return None
         self.outcome.wheels.extend(sorted(folder.glob("*.whl")))
-        if name.endswith(("setup.py", "pyproject.toml")):
-            self._compiled.update(json.loads((folder / "compiled.json").read_text()))
+        return folder
+
+    def _note_project(self, name: str, folder: Path) -> None:
+        self._compiled.update(json.loads((folder / "compiled.json").read_text()))
+        for wheel in folder.glob("*.whl"):
+            if wheel.name in self._projects:
+                print(
+                    f"{name} and {self._projects[wheel.name]} both give {wheel.name}. It is that of the first. "
+                    "For the other, give its folder or script as the target."
+                )
+            self._projects[wheel.name] = name
 
     def _serve_loader(self, shop: Workshop, root: Path, file: Path, destination: Path) -> None:
         shop.events.clear()
@@ -79,9 +89,12 @@ class Plan:
             else:
                 requests.build(shop, request, destination, root, asks_nvcc)
 
-    def add_folder(self, root: Path) -> None:
+    def add_folder(self, root: Path, script: Path | None = None) -> None:
+        """With `script`, which is in `root`, that alone is built."""
         tree = Tree(root)
-        stamp, setups, loaders = tree.stamp(), tree.projects(), tree.loaders()
+        stamp, scripts = tree.stamp(), [script] if script else tree.scripts()
+        setups = scripts if script else [*tree.projects(), *scripts]
+        loaders = [] if script else [file for file in tree.loaders() if file not in scripts]
         if not setups and not loaders:
             raise BuildError(
                 f"{root} has no CUDAExtension or CppExtension, no Python project whose CMake finds torch, "
@@ -95,10 +108,16 @@ class Plan:
                 own = copy / file.relative_to(root)
                 if file in loaders:
                     return self._serve_loader(shop, copy, own, destination)
+                if file in scripts:
+                    trees.make_project(own)
+                    shop.tell("cure", f"ran {file.name} as its setup.py")
                 unpacked = packing.unpack(shop, projects.compile_wheel(shop, str(own.parent)), "unpacked")
                 return projects.finish(shop, unpacked, self._command, destination)
 
-            self._make(str(file.relative_to(root.parent)), stamp, file.read_text("utf-8", "replace"), work)
+            name = str(file.relative_to(root.parent))
+            folder = self._make(name, stamp, file.read_text("utf-8", "replace"), work)
+            if folder and file in setups:
+                self._note_project(name, folder)
 
     def add_requirement(self, requirement: str) -> None:
         """A name, an archive or a URL. Only one that cannot change is taken from the cache."""

@@ -18,6 +18,8 @@ MAX_FILES = 100_000
 _LARGE = 5_000_000  # Bytes. A larger file is data, and is linked instead of copied.
 _NOT_SOURCES = ("__pycache__", "wheelhouse", "node_modules", "site-packages")
 _DECLARES = re.compile(rb"\b(CUDAExtension|CppExtension)\b")
+_CALLS_SETUP = re.compile(rb"(?m)^\s*(\w+\.)*setup\s*\(")
+_SCRIPT_NAME = re.compile(r"(?i)(.*setup.*|build.*|compile.*|install.*)\.py")
 _RUNS_CMAKE = re.compile(rb"(?i)cmake|scikit.build|skbuild")
 _FINDS_TORCH = re.compile(rb"(?i)find_package\s*\(\s*Torch\b")
 _LOADS = re.compile(rb"(?s)cpp_extension.*\bload(_inline)?\b|\bget_plugin\w*\(")
@@ -53,6 +55,19 @@ def _has_extension(project: Path) -> bool:
     return bool(_DECLARES.search(setup) or (_RUNS_CMAKE.search(setup + pyproject) and _FINDS_TORCH.search(cmake)))
 
 
+def is_setup_script(file: Path) -> bool:
+    """Whatever its name."""
+    text = file.read_bytes()
+    return bool(_DECLARES.search(text) and _CALLS_SETUP.search(text))
+
+
+def make_project(script: Path) -> None:
+    """In a copy, put a script of another name where pip runs it. The folder's own project is about something else."""
+    for name in ("setup.py", "setup.cfg", "pyproject.toml"):
+        script.with_name(name).unlink(missing_ok=True)  # It may be a link to the user's file.
+    shutil.copy(script, script.with_name("setup.py"))
+
+
 class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -76,6 +91,12 @@ class Tree:
         """For each project that pip can build and that has an extension, its setup.py or else its pyproject.toml."""
         named = [file for file in self.files if file.name in ("pyproject.toml", "setup.py") and file.is_file()]
         return [file for file in {file.parent: file for file in named}.values() if _has_extension(file)]
+
+    def scripts(self) -> list[Path]:
+        """Setup scripts of other names, such as setup_cuda.py. Beside a project they are taken for its variants."""
+        taken = {file.parent for file in self.projects()}
+        named = (file for file in self._python() if _SCRIPT_NAME.fullmatch(file.name) and file.parent not in taken)
+        return list(filter(is_setup_script, named))
 
     def loaders(self) -> list[Path]:
         """The files that may ask for an extension to be compiled. NVIDIA's custom_ops only passes requests on."""

@@ -12,7 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from fusedops.builder import environment, plans, tools
+from fusedops.builder import environment, plans, tools, trees
 from fusedops.builder.environment import Environment
 from fusedops.dropin import provider  # noqa: F401 - It registers itself, so that what we serve is not built.
 from fusedops.toolchain.commands import run, step
@@ -45,6 +45,12 @@ def _build(options: argparse.Namespace) -> int:
     folder = Path(options.target).parent if Path(options.target).name == "setup.py" else Path(options.target)
     if looks_like_path and not os.path.exists(options.target):
         raise BuildError(f"{options.target} does not exist.", "give a folder, an sdist, a git URL or a project's name.")
+    is_script = folder.suffix.lower() == ".py" and folder.is_file()
+    if is_script and not trees.is_setup_script(folder):
+        raise BuildError(
+            f"{options.target} does not call setup() with a CUDAExtension or CppExtension.",
+            "give the folder of the repository, in which every extension is then found.",
+        )
     target = environment.examine(options.python)
     wanted = environment.choose_architectures(options.arch, target)
     print(f"For Python {target.python_version}, torch {target.torch} and GPUs {' '.join(wanted.machine_code)}.")
@@ -53,11 +59,13 @@ def _build(options: argparse.Namespace) -> int:
     except OSError as error:
         raise BuildError(f"cannot create {options.out}: {error.strerror}.", "give --out another folder.") from None
     plan = plans.Plan(target, wanted, plans.rebuild_command(options.target))
-    if folder.is_dir():
+    if is_script:
+        plan.add_folder(folder.parent.resolve(), folder.parent.resolve() / folder.name)
+    elif folder.is_dir():
         plan.add_folder(folder.resolve())
     else:
         plan.add_requirement(options.target)
-    wheels = [_deliver(wheel, options.out) for wheel in plan.outcome.wheels]
+    wheels = list(dict.fromkeys(_deliver(wheel, options.out) for wheel in plan.outcome.wheels))
     if wheels and options.install:
         _install(wheels, target)
     print("\n".join(map(str, wheels)) or "No wheel was made.", flush=True)
@@ -68,7 +76,7 @@ def _build(options: argparse.Namespace) -> int:
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="fusedops build", description=__doc__)
-    parser.add_argument("target", metavar="TARGET", help="a folder, an sdist, a git URL or a project's name")
+    parser.add_argument("target", metavar="TARGET", help="a folder, setup script, sdist, git URL or project's name")
     parser.add_argument("--out", type=Path, default=Path("wheelhouse"), metavar="DIR", help="default: wheelhouse")
     parser.add_argument("--install", action="store_true", help="then install the wheels, without their dependencies")
     parser.add_argument(

@@ -135,6 +135,27 @@ target_compile_definitions(made PRIVATE TORCH_EXTENSION_NAME=made)
 install(TARGETS made LIBRARY DESTINATION .)
 """,
 }
+# Without its switch it builds the same module from other sources.
+WITH_A_SWITCH = """
+import os
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+
+assert not os.getenv("THING_NO_CUDA")
+wanted = os.getenv("THING_EXT")
+if wanted == "True":
+    extension = CUDAExtension("thing", ["src/module.cpp", "src/kernel.cu"])
+else:
+    extension = CppExtension("thing", ["src/plain.cpp"])
+setup(name="thing", packages=[], ext_modules=[extension], cmdclass={"build_ext": BuildExtension})
+"""
+WITHOUT_CUDA = """
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+extension = CppExtension("thing", ["src/plain.cpp"])
+setup(name="thing", packages=[], ext_modules=[extension], cmdclass={"build_ext": BuildExtension})
+"""
 PLAIN = MODULE + "int answer() { return 7; }\n"
 LOADER = """
 import os
@@ -203,6 +224,20 @@ def test_what_only_the_build_needs_is_brought(tmp_path):
     variables = install((tmp_path / "wheelhouse").iterdir(), tmp_path / "site")
     assert output_of("-c", "import plain; print(plain.answer())", **variables) == "7"
     assert "No module named 'pybind11'" in python("-c", "import pybind11", **variables).stderr
+
+
+def test_setup_scripts_of_other_names_and_a_switch_of_their_own(tmp_path):
+    scripts = {"setup_cpu.py": WITHOUT_CUDA, "setup_cuda.py": WITH_A_SWITCH, "setup.py": "raise SystemExit"}
+    root = repositories.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **scripts})
+    before, result = contents(root), build(root)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert contents(root) == before
+    for said in ("ran setup_cuda.py as its setup.py", "set THING_EXT=True", "setup_cpu.py both give thing-"):
+        assert said in result.stdout
+    assert build(root / "setup_cpu.py", "--out", tmp_path / "chosen").returncode == 0
+    for folder, answer in (("wheelhouse", "42"), ("chosen", "7")):
+        variables = install((tmp_path / folder).iterdir(), tmp_path / f"{folder}-site")
+        assert output_of("-c", "import thing; print(thing.answer())", **variables) == answer
 
 
 def test_a_project_that_builds_with_cmake(tmp_path):

@@ -140,6 +140,9 @@ def test_what_a_folder_has_to_build(tmp_path, monkeypatch):
         "cmake/CMakeLists.txt": "find_package(Torch REQUIRED)",
         "program/CMakeLists.txt": "find_package(Torch REQUIRED)",
         "setup.py": "setup()",
+        "setup_cuda.py": "setuptools.setup(ext_modules=[CUDAExtension()])",
+        "build_helpers.py": "def extension(): return CUDAExtension()",
+        "ops/setup_old.py": "setup(ext_modules=[CUDAExtension()])",
         "a.py": "from torch.utils.cpp_extension import load",
         "b.py": "custom_ops.get_plugin('b')",
         "c.py": "torch.load(x)",
@@ -148,6 +151,7 @@ def test_what_a_folder_has_to_build(tmp_path, monkeypatch):
     }
     tree = trees.Tree(repositories.write(tmp_path, files))
     assert tree.projects() == [tmp_path / "cmake/pyproject.toml", tmp_path / "ops/setup.py"]
+    assert tree.scripts() == [tmp_path / "setup_cuda.py"]
     assert tree.loaders() == [tmp_path / "a.py", tmp_path / "b.py"]
     stamp = tree.stamp()
     repositories.write(tmp_path, {"wheelhouse/a.whl": "", "__pycache__/a.pyc": ""})
@@ -202,6 +206,19 @@ def test_a_torch_without_cuda_12_is_refused_with_the_cure(tmp_path, monkeypatch)
 def test_a_missing_folder_is_not_taken_for_a_project():
     with pytest.raises(BuildError, match="does not exist"):
         cli.main(["build", "./no/such/folder"])
+
+
+def test_a_file_that_is_no_setup_script_is_refused(tmp_path):
+    root = repositories.write(tmp_path, {"train.py": "print('training')"})
+    with pytest.raises(BuildError, match=r"does not call setup\(\).*\n.*give the folder"):
+        cli.main(["build", str(root / "train.py")])
+
+
+def test_a_script_takes_the_place_of_a_linked_setup_py_without_writing_through_it(tmp_path):
+    repositories.write(tmp_path, {"theirs.py": "theirs", "copy/setup_cuda.py": "script"})
+    (tmp_path / "copy/setup.py").symlink_to(tmp_path / "theirs.py")
+    trees.make_project(tmp_path / "copy/setup_cuda.py")
+    assert [(tmp_path / name).read_text() for name in ("theirs.py", "copy/setup.py")] == ["theirs", "script"]
 
 
 @pytest.fixture

@@ -17,6 +17,13 @@ _USES_CUDA = re.compile(r"(?m)^(?!\s*(from |import |#)).*\b(CUDAExtension\b|(LAN
 # Without the switch the project downloads a wheel, or leaves its CUDA code out.
 _SWITCH = re.compile(r"""(?i)["'](\w+_FORCE_(?:BUILD|CUDA))["'][^()]*\)\s*==\s*["'](1|true|on|yes)["']""")
 
+# A variable that may turn the extension on, and the line after it, which often has the value that does so.
+_MAYBE_SWITCH = re.compile(
+    r"""(?:getenv|environ\.get)\(\s*["'](\w+_(?:EXT|EXTENSIONS?|OPS|CUDA))["'](?=(.*\n?.*))""",
+)
+_TURNS_OFF = re.compile(r"(^|_)(NO|SKIP|DISABLE|WITHOUT)_")
+_COMPARED = re.compile(r"""(?i)[=!]=\s*["'](1|true|on|yes)["']""")
+
 
 def _report(kind: str, text: str = "") -> None:
     with (_WORK / "events").open("a", encoding="utf-8") as events:
@@ -61,6 +68,9 @@ def _examine_project() -> None:
         if os.environ.get(name) is None:
             os.environ[name] = value
             _report("cure", f"set {name}={value}")
+    for name, after in _MAYBE_SWITCH.findall(setup) if re.search("(CUDA|Cpp)Extension", setup) else ():
+        if name not in os.environ and not _TURNS_OFF.search(name):
+            _report("switch", f"{name}={[*_COMPARED.findall(after), '1'][0]}")
 
 
 def _redirect(loaders: Any) -> None:

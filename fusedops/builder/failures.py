@@ -47,6 +47,10 @@ _CAUSES = (
         r"\b(at|torch|c10)::|\bTH[A-Z]",
         "the code uses a part of torch that has changed. Use an older torch, or mend that line.",
     ),
+    (
+        r"^(Assertion|Attribute|FileNotFound|Import|Key|Name|Syntax|Type|Value)Error:",
+        "its own build script has stopped. The log shows where. It may be for an older Python or torch.",
+    ),
 )
 _UNKNOWN = "the code does not compile with this torch and CUDA. Use the versions that its authors name, or mend it."
 

@@ -65,6 +65,16 @@ def _for_nvcc(words: list[str], settings: dict[str, Any], report: Report) -> lis
     return [*words, "-ccbin", settings["g++"], *targets.flags(), *(linkage if settings["cuda"] >= 13 else [])]
 
 
+def _from_project(folder: str, report: Report) -> list[str]:
+    """setup.py means a relative include folder from its own place, and torch runs ninja in another."""
+    project = os.environ.get("FUSEDOPS_PROJECT", ".")
+    meant = os.path.realpath(os.path.join(project, folder))
+    if meant == os.path.realpath(folder) or not os.path.isdir(meant):
+        return []
+    report("cure", "looked for its relative include folders beside setup.py")
+    return [meant]
+
+
 def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path, report: Report) -> list[str]:
     """The arguments for compiling one file."""
     if role == "nvcc":
@@ -73,10 +83,14 @@ def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path,
     if dropped:
         report("cure", f"left out {' '.join(dropped)}")
     words = [word for word in words if word not in dropped]
+    meant = []
     for index, word in enumerate(words):
         prefix = "-I" if word.startswith("-I") else "" if index and words[index - 1] in ("-I", "-isystem") else None
+        if prefix is not None and word != "-I":
+            meant += _from_project(word[len(prefix) :], report)
         if prefix is not None and ODD.search(word):
             words[index] = prefix + plain_link(work, word[len(prefix) :])
+    words += [f"-I{plain_link(work, folder)}" for folder in meant]
     words = [*settings["first_includes"], *words, "-isystem", str(work / "cuda" / "include")]
     if role != "g++" and any(word.endswith(".c") for word in words):  # g++ compiles such a file as C++.
         return words

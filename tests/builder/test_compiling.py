@@ -101,10 +101,12 @@ class Forgiving(BuildExtension):
             self.extensions.remove(extension)
 setup(
 """
-# It declares one package that the environment lacks, imports another, and has a switch of its own.
+# It declares one package that the environment lacks, imports another, and has a switch of its own. It reads its
+# version and names its headers in ways that no longer work.
 DEMANDING = {
     "pyproject.toml": """[build-system]\r\nrequires = ["torch<1", "cffi", "absent; os_name == 'nt'"]\r\n""",
-    "src/seven.c": "int seven(void) { int new = 7; return new; }",
+    "include/seven.h": "#define SEVEN 7",
+    "src/seven.c": '#include "seven.h"\nint seven(void) { int new = SEVEN; return new; }',
     "src/plain.cpp": MODULE + 'extern "C" int seven();\nint answer() { return seven(); }\n',
     "setup.py": """
 import os, cffi, pycparser, pybind11
@@ -112,8 +114,13 @@ from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
 assert os.getenv("THING_FORCE_BUILD", "FALSE") == "TRUE", "it would download a wheel"
-plain = CppExtension("plain", ["src/plain.cpp", "src/seven.c"], extra_compile_args=["-std=c99"])
-setup(name="thing", packages=[], ext_modules=[plain], cmdclass={"build_ext": BuildExtension})
+plain = CppExtension("plain", ["src/plain.cpp", "src/seven.c"], extra_compile_args=["-std=c99", "-Iinclude"])
+
+def version():
+    exec("__version__ = '2.5'")
+    return locals()["__version__"]
+
+setup(name="thing", version=version(), packages=[], ext_modules=[plain], cmdclass={"build_ext": BuildExtension})
 """,
 }
 WITH_CMAKE = {
@@ -217,7 +224,7 @@ def test_a_setup_py_of_2019(tmp_path):
 def test_what_only_the_build_needs_is_brought(tmp_path):
     result = build(repositories.write(tmp_path / "repository", DEMANDING))
     assert result.returncode == 0, result.stdout + result.stderr
-    for cure in ("brought pybind11", "set THING_FORCE_BUILD=TRUE", "C files as C"):
+    for cure in ("brought pybind11", "set THING_FORCE_BUILD=TRUE", "C files as C", "relative include", "thing-2.5-"):
         assert cure in result.stdout
     assert "brought torch" not in result.stdout
     assert "absent" not in result.stdout

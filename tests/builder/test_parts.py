@@ -73,6 +73,18 @@ def test_a_cuda_library_is_linked_only_if_it_is_called(tmp_path):
     assert words == ["-o", "a.so", "-Wl,--push-state,--as-needed", library, "-Wl,--pop-state", "/torch/libtorch.so"]
 
 
+@pytest.mark.parametrize("flag", ["-Iinclude", "-I include", "-isystem ./include/"])
+def test_a_relative_include_folder_is_also_looked_for_beside_setup_py(correct, tmp_path, monkeypatch, flag):
+    root = repositories.write(tmp_path / "project", {"include/a.h": "", "build/build.ninja": ""})
+    monkeypatch.setenv("FUSEDOPS_PROJECT", str(root))
+    monkeypatch.chdir(root / "build")
+    words, cures = correct("nvcc", f"-c a.cu {flag} -Iabsent -I{tmp_path}")
+    assert Path([word for word in words if word.startswith("-I")][-1][2:]).resolve() == (root / "include").resolve()
+    assert len(cures) == 1
+    monkeypatch.chdir(root)
+    assert correct("nvcc", f"-c a.cu {flag}")[1] == []
+
+
 def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
     odd = tmp_path / "it's $(a) folder"
     words, _ = correct("nvcc", f"-c a.cu {shlex.quote(f'-I{odd}')}")
@@ -94,6 +106,7 @@ def test_an_odd_include_folder_is_reached_through_a_link(correct, tmp_path):
         ),
         ("error: libx.so.1: cannot open shared object file: No such file or directory", "libx", "needs libx.so.1,"),
         ("g++: fatal error: Killed signal terminated program cc1plus", "Killed", "MAX_JOBS"),
+        ("Traceback\n  KeyError: 'CONDA_PREFIX'", "CONDA_PREFIX", "its own build script"),
         ("/x/ld: cannot find -lfoo", "cannot find -lfoo", "library foo"),
     ],
 )

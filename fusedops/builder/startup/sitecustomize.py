@@ -52,6 +52,26 @@ def _pretend(torch: Any) -> None:
         answer(name, value)
 
 
+def _run_with_old_locals(source: str, scope: dict[str, Any]) -> None:
+    """From Python 3.13, a function's locals() lacks what exec() has set. Many a setup.py reads its version so."""
+    kept: dict[types.FrameType, dict[str, Any]] = {}
+
+    def locals_of(frame: types.FrameType) -> dict[str, Any]:
+        names: Any = frame.f_locals
+        if isinstance(names, dict):  # An older Python, or no function.
+            return names
+        _report("cure", "let locals() see what exec() has set, as before Python 3.13")
+        kept.setdefault(frame, {}).update(names)
+        return kept[frame]
+
+    def old_exec(code: Any, *scopes: Any, **options: Any) -> None:
+        frame = sys._getframe(1)
+        exec(code, *(scopes if scopes or options else (frame.f_globals, locals_of(frame))), **options)
+
+    scope.update(exec=old_exec, locals=lambda: locals_of(sys._getframe(1)))
+    exec(compile(source, "setup.py", "exec", dont_inherit=True), scope)
+
+
 def _text(name: str) -> str:
     return Path(name).read_text("utf-8-sig", "replace") if Path(name).is_file() else ""
 
@@ -59,6 +79,10 @@ def _text(name: str) -> str:
 def _examine_project() -> None:
     """pip runs a project's build in the project's folder. For an sdist or a URL, only then can its files be read."""
     setup, pyproject = _text("setup.py"), _text("pyproject.toml")
+    if setup:
+        os.environ["FUSEDOPS_PROJECT"] = os.getcwd()
+    if "exec(" in setup and "locals()" in setup:
+        _PATCHES["setuptools.build_meta"] = lambda backend: vars(backend).update(exec=_run_with_old_locals)
     if pyproject:
         _report("pyproject", pyproject)
     cmake = _text("CMakeLists.txt") if re.search("(?i)cmake|scikit.build|skbuild", setup + pyproject) else ""

@@ -73,7 +73,18 @@ class Plan:
                 )
             self._projects[wheel.name] = name
 
-    def _serve_loader(self, shop: Workshop, root: Path, file: Path, destination: Path) -> None:
+    def _build_once(self, shop: Workshop, root: Path, stamp: object, request: prebuilt.Request, nvcc: bool) -> Path:
+        """Several files often ask for one extension, each in a copy of its own. Returns the folder of the wheel."""
+        asked = (shop.shown(repr(request)), keys.sources(request), nvcc)
+        variables = sorted(item for item in os.environ.items() if _COMPILER_VARIABLES.fullmatch(item[0]))
+        return cache.cached(
+            "built",
+            (asked, stamp, self._recipe, variables),
+            lambda folder: requests.build(shop, request, folder, root, nvcc),
+            title=f"Compiling {request.name}",
+        )
+
+    def _serve_loader(self, shop: Workshop, root: Path, stamp: object, file: Path, destination: Path) -> None:
         shop.events.clear()
         found = requests.discover(shop, root, file)
         if found == []:
@@ -87,7 +98,8 @@ class Plan:
                     f"    {request.name} is in a setup.py's wheel. If it is still compiled, use `fusedops run --build`."
                 )
             else:
-                requests.build(shop, request, destination, root, asks_nvcc)
+                destination.mkdir(exist_ok=True)
+                shutil.copy(next(self._build_once(shop, root, stamp, request, asks_nvcc).glob("*.whl")), destination)
 
     def add_folder(self, root: Path, script: Path | None = None) -> None:
         """With `script`, which is in `root`, that alone is built."""
@@ -107,7 +119,7 @@ class Plan:
                 copy = tree.copy_into(shop)
                 own = copy / file.relative_to(root)
                 if file in loaders:
-                    return self._serve_loader(shop, copy, own, destination)
+                    return self._serve_loader(shop, copy, stamp, own, destination)
                 if file in scripts:
                     trees.make_project(own)
                     shop.tell("cure", f"ran {file.name} as its setup.py")
@@ -129,7 +141,7 @@ class Plan:
             root = packing.unpack(shop, wheel, "unpacked")
             loaders = [] if packing.modules_in(root) else Tree(root).loaders()
             for file in loaders:
-                self._serve_loader(shop, root, file, destination)
+                self._serve_loader(shop, root, stamp, file, destination)
             if any(destination.glob("*.whl")):
                 shutil.copy(wheel, destination)
             else:

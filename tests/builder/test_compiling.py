@@ -256,9 +256,12 @@ def test_a_project_that_builds_with_cmake(tmp_path):
 
 
 def test_extensions_that_are_compiled_at_import(tmp_path):
-    root = repositories.write(tmp_path / "repository", {**SOURCES, "loader.py": LOADER, "inline.py": INLINE})
+    files = {**SOURCES, "loader.py": LOADER, "the_same.py": LOADER, "inline.py": INLINE}
+    root = repositories.write(tmp_path / "repository", files)
     result = build(root, "--out", "made")
     assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("compiling kernel.cu") == 1
+    assert result.stdout.count("made/fusedops_built_loaded") == 1
     variables = {
         **install((tmp_path / "made").iterdir(), tmp_path / "site"),
         "TORCH_EXTENSIONS_DIR": tmp_path / "torch",

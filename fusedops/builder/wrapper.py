@@ -24,6 +24,7 @@ _SIGNS = {
     rb"AT_DISPATCH_\w+\s*\([^\"]*?\.type\(\)\s*,": "let AT_DISPATCH take x.type()",
     rb"\b(AT_CHECK|CHECK_(EQ|NE|LE|LT|GE|GT))\s*\(": "restored torch's old macros for checks",
     rb"include\s*[<\"](TH/TH|THC/THC(General|Blas)?)\.h": "stood in for the headers of TH and THC",
+    rb"thrust::(unary|binary)_function\b": "kept Thrust's base classes for functors, which CUDA 13 drops",
     rb"\bfloat\s+lerp\s*\(\s*float": "kept C++20's lerp from clashing with its own",
 }
 

@@ -39,6 +39,12 @@ __global__ void fill(int* to) { *to = VALUE; }
 int answer() { return lerp(0.f, 2.f * VALUE, 0.5f); }
 """
 SOURCES = {"src/module.cpp": MODULE, "src/kernel.cu": KERNEL, "src/value.h": "#define VALUE 42\n"}
+OLD_THRUST = """
+#include <thrust/functional.h>
+struct Half : thrust::unary_function<int, float> {};
+struct Less : thrust::binary_function<int, char, bool> {};
+static_assert(sizeof(Half::result_type) == 4 && sizeof(Less::second_argument_type) == 1, "");
+"""
 # As it would have been written in 2019.
 OLD_CODE = """
 #include <THC/THC.h>
@@ -196,7 +202,7 @@ def install(wheels, site):
 
 def test_a_setup_py_of_2019(tmp_path):
     files = {**SOURCES, "src/old.cpp": OLD_CODE, "src/plain.cpp": PLAIN, "setup.py": SETUP, "thing/__init__.py": ""}
-    root = repositories.write(tmp_path / ODD_NAME, files)
+    root = repositories.write(tmp_path / ODD_NAME, {**files, "src/kernel.cu": OLD_THRUST + KERNEL})
     before, result = contents(root), build(root)
     assert result.returncode == 0, result.stdout + result.stderr
     assert contents(root) == before

@@ -28,4 +28,24 @@ inline auto scalar_type(const Type& type) -> decltype(type.scalarType()) {
 }
 }  // namespace detail
 
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ >= 13
+// Thrust has dropped its functors' base classes. With a using-directive, a project's own replacements come first.
+namespace fusedops_old_thrust {
+template <class Argument, class Result>
+struct unary_function {
+  using argument_type = Argument;
+  using result_type = Result;
+};
+template <class First, class Second, class Result>
+struct binary_function {
+  using first_argument_type = First;
+  using second_argument_type = Second;
+  using result_type = Result;
+};
+}  // namespace fusedops_old_thrust
+namespace thrust {
+using namespace fusedops_old_thrust;
+}
+#endif
+
 #endif

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import contextlib
 import hashlib
 import os
 import re
@@ -64,7 +65,8 @@ def is_setup_script(file: Path) -> bool:
 def make_project(script: Path) -> None:
     """In a copy, put a script of another name where pip runs it. The folder's own project is about something else."""
     for name in ("setup.py", "setup.cfg", "pyproject.toml"):
-        script.with_name(name).unlink(missing_ok=True)  # It may be a link to the user's file.
+        with contextlib.suppress(FileNotFoundError):
+            script.with_name(name).unlink()  # It may be a link to the user's file.
     shutil.copy(script, script.with_name("setup.py"))
 
 

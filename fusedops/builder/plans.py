@@ -30,6 +30,12 @@ class Outcome(NamedTuple):
     failures: list[BuildError]
 
 
+def _variables(text: str = "") -> list[tuple[str, str]]:
+    """Those that a result may depend on: the compilers' own, and any that `text` names."""
+    words = set(re.findall(r"\w+", text)) - {"_", "PWD"}
+    return sorted(item for item in os.environ.items() if item[0] in words or _COMPILER_VARIABLES.fullmatch(item[0]))
+
+
 class Plan:
     def __init__(self, target: Environment, wanted: Architectures, command: str) -> None:
         self._target, self._wanted, self._command = target, wanted, command
@@ -41,10 +47,6 @@ class Plan:
 
     def _make(self, name: str, stamp: object, text: str, work: Callable[[Workshop, Path], None]) -> Path | None:
         """Do `work` unless its result is cached, and give its folder. It may depend on any variable in `text`."""
-        words = set(re.findall(r"\w+", text))
-        variables = sorted(
-            item for item in os.environ.items() if item[0] in words or _COMPILER_VARIABLES.fullmatch(item[0])
-        )
 
         def make(folder: Path) -> None:
             with workshop.opened(name, self._target, self._wanted) as shop:
@@ -55,7 +57,7 @@ class Plan:
                 )
 
         try:
-            recipe = (name, stamp, self._recipe, [item for item in variables if item[0] not in ("_", "PWD")])
+            recipe = (name, stamp, self._recipe, _variables(text))
             folder = cache.cached("built", recipe, make, title=f"Building {name}")
         except BuildError as error:
             self.outcome.failures.append(error)
@@ -76,10 +78,9 @@ class Plan:
     def _build_once(self, shop: Workshop, root: Path, stamp: object, request: prebuilt.Request, nvcc: bool) -> Path:
         """Several files often ask for one extension, each in a copy of its own. Returns the folder of the wheel."""
         asked = (shop.shown(repr(request)), keys.sources(request), nvcc)
-        variables = sorted(item for item in os.environ.items() if _COMPILER_VARIABLES.fullmatch(item[0]))
         return cache.cached(
             "built",
-            (asked, stamp, self._recipe, variables),
+            (asked, stamp, self._recipe, _variables()),
             lambda folder: requests.build(shop, request, folder, root, nvcc),
             title=f"Compiling {request.name}",
         )
@@ -101,19 +102,25 @@ class Plan:
                 destination.mkdir(exist_ok=True)
                 shutil.copy(next(self._build_once(shop, root, stamp, request, asks_nvcc).glob("*.whl")), destination)
 
-    def add_folder(self, root: Path, script: Path | None = None) -> None:
-        """With `script`, which is in `root`, that alone is built."""
+    def add_script(self, script: Path) -> None:
+        """Builds that setup script alone, whatever else its folder has."""
+        self._add_files(Tree(script.parent), setups=[], scripts=[script], loaders=[])
+
+    def add_folder(self, root: Path) -> None:
         tree = Tree(root)
-        stamp, scripts = tree.stamp(), [script] if script else tree.scripts()
-        setups = scripts if script else [*tree.projects(), *scripts]
-        loaders = [] if script else [file for file in tree.loaders() if file not in scripts]
-        if not setups and not loaders:
+        setups, scripts = tree.projects(), tree.scripts()
+        loaders = [file for file in tree.loaders() if file not in scripts]
+        if not (setups or scripts or loaders):
             raise BuildError(
                 f"{root} has no CUDAExtension or CppExtension, no Python project whose CMake finds torch, "
                 "and no call of load, load_inline or get_plugin.",
                 "name the folder that has the extension.",
             )
-        for file in (*setups, *loaders):
+        self._add_files(tree, setups, scripts, loaders)
+
+    def _add_files(self, tree: Tree, setups: list[Path], scripts: list[Path], loaders: list[Path]) -> None:
+        root, stamp = tree.root, tree.stamp()
+        for file in (*setups, *scripts, *loaders):
 
             def work(shop: Workshop, destination: Path, file: Path = file) -> None:
                 copy = tree.copy_into(shop)
@@ -128,7 +135,7 @@ class Plan:
 
             name = str(file.relative_to(root.parent))
             folder = self._make(name, stamp, file.read_text("utf-8", "replace"), work)
-            if folder and file in setups:
+            if folder and file not in loaders:
                 self._note_project(name, folder)
 
     def add_requirement(self, requirement: str) -> None:

@@ -87,10 +87,12 @@ def corrected(role: str, words: list[str], settings: dict[str, Any], work: Path,
     meant = []
     for index, word in enumerate(words):
         prefix = "-I" if word.startswith("-I") else "" if index and words[index - 1] in ("-I", "-isystem") else None
-        if prefix is not None and word != "-I":
-            meant += _from_project(word[len(prefix) :], report)
-        if prefix is not None and ODD.search(word):
-            words[index] = prefix + plain_link(work, word[len(prefix) :])
+        if prefix is None or word == "-I":
+            continue
+        folder = word[len(prefix) :]
+        meant += _from_project(folder, report)
+        if ODD.search(word):
+            words[index] = prefix + plain_link(work, folder)
     words += [f"-I{plain_link(work, folder)}" for folder in meant]
     words = [*settings["first_includes"], *words, "-isystem", str(work / "cuda" / "include")]
     if role != "g++" and any(word.endswith(".c") for word in words):  # g++ compiles such a file as C++.

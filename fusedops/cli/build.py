@@ -60,12 +60,13 @@ def _build(options: argparse.Namespace) -> int:
         raise BuildError(f"cannot create {options.out}: {error.strerror}.", "give --out another folder.") from None
     plan = plans.Plan(target, wanted, plans.rebuild_command(options.target))
     if is_script:
-        plan.add_folder(folder.parent.resolve(), folder.parent.resolve() / folder.name)
+        plan.add_script(folder.parent.resolve() / folder.name)
     elif folder.is_dir():
         plan.add_folder(folder.resolve())
     else:
         plan.add_requirement(options.target)
-    wheels = list(dict.fromkeys(_deliver(wheel, options.out) for wheel in plan.outcome.wheels))
+    last_of_each_name = {wheel.name: wheel for wheel in plan.outcome.wheels}
+    wheels = [_deliver(wheel, options.out) for wheel in last_of_each_name.values()]
     if wheels and options.install:
         _install(wheels, target)
     print("\n".join(map(str, wheels)) or "No wheel was made.", flush=True)

@@ -24,6 +24,7 @@ struct Layout {
 struct Row {
   int64_t start;         // Of the first pack, in the tensor.
   int first, used, end;  // The row is [first, end), and the causal rule leaves out [used, end).
+  int loadable;          // `used`, unless the row reaches into the tensor's last pack and that is not whole.
 
   Row() = default;
   // A row past the last is empty.
@@ -31,24 +32,20 @@ struct Row {
     const int keys = number < layout.rows ? layout.keys : 0;
     start = int64_t{number} * keys, first = start & (kCount - 1), start -= first;
     end = first + keys, used = layout.causal ? lesser(first + layout.queries.peel(number) + 1, end) : end;
+    loadable = lesser<int64_t>(used, layout.in_whole_packs - start);
   }
 
   // Elements outside [first, used) mean nothing.
-  __device__ __forceinline__ Pack load(const Layout& layout, const void* data, int position) const {
+  __device__ __forceinline__ Pack load(const void* data, int position) const {
     const uint16_t* const from = static_cast<const uint16_t*>(data) + start + position;
     Pack loaded = {};
-    if (position < used && start + position < layout.in_whole_packs)
-      loaded = load_read_only(reinterpret_cast<const Pack*>(from));
+    if (position < loadable) loaded = load_read_only(reinterpret_cast<const Pack*>(from));
     return loaded;
   }
 
-  __device__ __forceinline__ bool has_ragged_pack(const Layout& layout) const {
-    return start + used > layout.in_whole_packs;
-  }
-
   // Completes `load` for the tensor's last pack. It is apart so that a thread's loads have no branch between them.
-  __device__ __forceinline__ void load_ragged(const Layout& layout, const void* data, int position, Pack& to) const {
-    if (start + position == layout.in_whole_packs)
+  __device__ __forceinline__ void load_ragged(const void* data, int position, Pack& to) const {
+    if (loadable < used && position == loadable)
       to = gather(static_cast<const Half*>(data) + start + position, 1, 0, used - position);
   }
 
@@ -86,21 +83,35 @@ __device__ __forceinline__ void leave_out(const Flags& flags, uint32_t absent, P
   }
 }
 
-// The flags from `index` on, of a mask of `size` bytes. Those outside the mask mean nothing.
-__device__ __forceinline__ Flags load_flags(const uint8_t* mask, int64_t index, int64_t size) {
-  const int excess = (reinterpret_cast<uintptr_t>(mask) + index) % 4;
-  if (index >= excess && index + 12 <= size) {
-    const uint32_t* const words = reinterpret_cast<const uint32_t*>(mask + (index - excess));
-    const uint32_t low = __ldg(words), middle = __ldg(words + 1), high = excess ? __ldg(words + 2) : 0;
-    return {{__funnelshift_r(low, middle, 8 * excess), __funnelshift_r(middle, high, 8 * excess)}};
+// One row of the mask. Flags that are not the row's mean nothing.
+struct MaskRow {
+  const uint8_t* origin;  // Of position 0.
+  bool is_inner;          // The aligned words round the row lie within the mask.
+
+  MaskRow() = default;
+  __device__ __forceinline__ MaskRow(const uint8_t* mask, int64_t size, int64_t start, const Row& row)
+      : origin(mask + start - row.first), is_inner(start >= 2 * kCount && start + row.end + 2 * kCount <= size) {}
+
+  __device__ __forceinline__ int excess() const { return reinterpret_cast<uintptr_t>(origin) % 4; }
+
+  // As with the scores, all loads come before the first branch.
+  __device__ __forceinline__ void load(const Row& row, int position, uint32_t (&words)[3]) const {
+    const uint32_t* const from = reinterpret_cast<const uint32_t*>(origin - excess()) + position / 4;
+    const bool wanted = is_inner && position < row.used;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) words[i] = load_if(wanted && (i < 2 || excess()), from + i, 0);
   }
-  uint64_t bytes = 0;
+
+  __device__ __forceinline__ Flags flags(const Row& row, int position, const uint32_t (&words)[3]) const {
+    if (is_inner)
+      return {{__funnelshift_r(words[0], words[1], 8 * excess()), __funnelshift_r(words[1], words[2], 8 * excess())}};
+    uint64_t bytes = 0;
 #pragma unroll 1
-  for (int e = 0; e < kCount; ++e) {
-    if (index + e >= 0 && index + e < size) bytes |= uint64_t{mask[index + e]} << 8 * e;
+    for (int e = greater(row.first - position, 0); e < lesser(row.used - position, kCount); ++e)
+      bytes |= uint64_t{origin[position + e]} << 8 * e;
+    return {{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32)}};
   }
-  return {{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32)}};
-}
+};
 
 }  // namespace attention
 }  // namespace fusedops

@@ -12,13 +12,18 @@
 namespace fusedops {
 inline namespace attention {
 
-constexpr int kPacks = 4, kMaxGroup = 1024, kLeastBlock = 128, kShortPacks = kWarp;
+constexpr int kPacks = 4, kMaxGroup = 1024, kLeastBlock = 128;
+// A forward block has several phases between its loads and its stores, which only other blocks can cover. So rows that
+// would need a larger group take two chunks, and only the backward pass has groups past twice this.
+constexpr int kForwardGroup = 256;
+constexpr int kCachedMask = 1 << 23;  // Bytes. A smaller mask of one image stays in the cache from head to head.
 constexpr float kLog2E = 1.44269504f;
 
 template <class Params>
 struct Job {
   Params params;
   Layout layout;
+  int64_t mask_size;
   Divider group;
   int groups, chunks;  // In a block, and in a row.
   bool heads_first;    // A block has one row, and neighbouring blocks take the heads that share a row of the mask.
@@ -49,17 +54,15 @@ struct Share {
     return (kRows == 1 ? (chunk * kPacks + i) * group + lane : lane) * kCount;
   }
 
-  __device__ __forceinline__ void load(const Layout& layout, const void* data, int chunk, Pack (&to)[kPacks]) const {
+  __device__ __forceinline__ void load(const void* data, int chunk, Pack (&to)[kPacks]) const {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) to[i] = rows[i % kRows].load(layout, data, at(chunk, i));
+    for (int i = 0; i < kPacks; ++i) to[i] = rows[i % kRows].load(data, at(chunk, i));
   }
 
-  __device__ __forceinline__ void load_ragged(const Layout& layout, const void* data, int chunk,
-                                              Pack (&to)[kPacks]) const {
+  __device__ __forceinline__ void load_ragged(const void* data, int chunk, Pack (&to)[kPacks]) const {
+    if (kRows == 1 && rows[0].loadable == rows[0].used) return;
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      if (rows[i % kRows].has_ragged_pack(layout)) rows[i % kRows].load_ragged(layout, data, at(chunk, i), to[i]);
-    }
+    for (int i = 0; i < kPacks; ++i) rows[i % kRows].load_ragged(data, at(chunk, i), to[i]);
   }
 
   // The whole block must call it.
@@ -77,7 +80,7 @@ struct Share {
 // In both kernels, the steps go forwards through the chunks to make the row's sums, and back to write its results. The
 // step at which they turn does both.
 template <class T, int kRows>
-__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 7)
+__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 6)
     forward_kernel(const Job<SoftmaxParams> job) {
   const SoftmaxParams& p = job.params;
   const Layout& layout = job.layout;
@@ -86,7 +89,6 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
   // A key that is left out becomes the infinity that the factor makes negative. So the factor is never 0.
   const float factor = p.scores.scale == 0 ? 1e-45f : p.scores.scale * kLog2E;
   const uint32_t absent = narrow<T>(factor > 0 ? -INFINITY : INFINITY).bits * 0x10001u;
-  const int64_t mask_size = (p.mask_is_shared ? 1 : p.scores.batch) * p.scores.queries * p.scores.keys;
   float largest[kRows], sum[kRows] = {};  // `largest` is finite even if every key is left out.
 #pragma unroll
   for (float& value : largest) value = -3.4e38f;
@@ -94,26 +96,33 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
   for (int step = 0; step <= 2 * turn; ++step) {
     const int chunk = lesser(step, 2 * turn - step);
     Pack loaded[kPacks];
-    Flags flags[kPacks] = {};
-    own.load(layout, p.x, chunk, loaded);
+    own.load(p.x, chunk, loaded);
+    if (p.mask) {
+      MaskRow masks[kRows];
+      uint32_t words[kPacks][3];
 #pragma unroll
-    for (int i = 0; p.mask && i < kPacks; ++i) {
-      int image = own.numbers[i % kRows];
-      const int query = layout.queries.peel(image), position = own.at(chunk, i);
-      const int row = (p.mask_is_shared ? 0 : layout.heads.quotient(image)) * layout.queries.divisor + query;
-      if (position < own.rows[i % kRows].used)
-        flags[i] = load_flags(p.mask, int64_t{row} * layout.keys + (position - own.rows[i % kRows].first), mask_size);
+      for (int r = 0; r < kRows; ++r) {
+        int image = own.numbers[r];
+        const int query = layout.queries.peel(image);
+        const int row = (p.mask_is_shared ? 0 : layout.heads.quotient(image)) * layout.queries.divisor + query;
+        masks[r] = MaskRow(p.mask, job.mask_size, int64_t{row} * layout.keys, own.rows[r]);
+      }
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) masks[i % kRows].load(own.rows[i % kRows], own.at(chunk, i), words[i]);
+      own.load_ragged(p.x, chunk, loaded);
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i)
+        leave_out(masks[i % kRows].flags(own.rows[i % kRows], own.at(chunk, i), words[i]), absent, loaded[i]);
+    } else {
+      own.load_ragged(p.x, chunk, loaded);
     }
-    own.load_ragged(layout, p.x, chunk, loaded);
     float x[kPacks][kCount], before[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) before[r] = largest[r];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (p.mask || !own.rows[i % kRows].uses_all(own.at(chunk, i))) {
-        const Flags unused = own.rows[i % kRows].unused(own.at(chunk, i));
-        leave_out({{flags[i].word[0] | unused.word[0], flags[i].word[1] | unused.word[1]}}, absent, loaded[i]);
-      }
+      if (!own.rows[i % kRows].uses_all(own.at(chunk, i)))
+        leave_out(own.rows[i % kRows].unused(own.at(chunk, i)), absent, loaded[i]);
       unpack<T>(loaded[i], x[i]);
 #pragma unroll
       for (float& value : x[i]) largest[i % kRows] = fmaxf(largest[i % kRows], value *= factor);
@@ -140,7 +149,7 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
 }
 
 template <class T, int kRows>
-__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 7)
+__global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows == 1 ? 1 : 6)
     backward_kernel(const Job<SoftmaxBackwardParams> job) {
   const SoftmaxBackwardParams& p = job.params;
   const Share<kRows> own(job);
@@ -150,8 +159,8 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
   for (int step = 0; step <= 2 * turn; ++step) {
     const int chunk = lesser(step, 2 * turn - step);
     Pack ys[kPacks], dys[kPacks];
-    own.load(job.layout, p.y, chunk, ys), own.load(job.layout, p.dy, chunk, dys);
-    own.load_ragged(job.layout, p.y, chunk, ys), own.load_ragged(job.layout, p.dy, chunk, dys);
+    own.load(p.y, chunk, ys), own.load(p.dy, chunk, dys);
+    own.load_ragged(p.y, chunk, ys), own.load_ragged(p.dy, chunk, dys);
     float y[kCount], dy[kCount];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
@@ -177,22 +186,24 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
 }
 
 template <class Params>
-Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const Params& params, bool has_mask,
-           Stream stream) {
+Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const Params& params, int64_t mask_size,
+           bool is_forward, Stream stream) {
   const Scores& s = params.scores;
   const int64_t rows = s.batch * s.heads * s.queries;
   constexpr int64_t kMost = INT32_MAX - 2 * kMaxGroup * kPacks * kCount;  // The last block and chunk may reach beyond.
   if (rows > kMost || s.keys > kMost) return kTooLarge;
   // Rows start at multiples of the lowest bit of their length.
   const int64_t packs = ceil_div(s.keys + kCount - lesser<int64_t>(s.keys & -s.keys, kCount), kCount);
-  const bool is_short = packs <= kShortPacks;
-  const int64_t chunks = ceil_div(packs, kMaxGroup * kPacks);
+  const bool is_short = packs <= (s.keys % kCount ? kWarp : kWarp / 2);
+  const int most = !is_forward ? kMaxGroup : packs > 2 * kForwardGroup * kPacks ? 2 * kForwardGroup : kForwardGroup;
+  const int64_t chunks = ceil_div(packs, most * kPacks);
   int group = 1;
   while (group < (is_short ? packs : ceil_div(packs, chunks * kPacks))) group += lesser(group, kWarp);
   const int groups = greater(kLeastBlock / group, 1);
   const Layout layout = {Divider(s.queries),       Divider(s.heads),        static_cast<int>(rows),
                          static_cast<int>(s.keys), rows * s.keys & -kCount, s.causal};
-  const Job<Params> job = {params, layout, Divider(group), groups, static_cast<int>(chunks), has_mask && groups == 1};
+  const bool heads_first = mask_size && groups == 1 && s.queries * s.keys >= kCachedMask;
+  const Job<Params> job = {params, layout, mask_size, Divider(group), groups, static_cast<int>(chunks), heads_first};
   return launch(is_short ? for_short : for_long, ceil_div(rows, groups * (is_short ? kPacks : 1)), group * groups,
                 kReduceBytes<float, 1>, stream, job);
 }
@@ -200,15 +211,16 @@ Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const 
 }  // namespace attention
 
 Status softmax(const SoftmaxParams& p, Stream stream) {
+  const int64_t mask_size = p.mask ? (p.mask_is_shared ? 1 : p.scores.batch) * p.scores.queries * p.scores.keys : 0;
   if (p.scores.dtype == DType::kFloat16)
-    return run(forward_kernel<Half, kPacks>, forward_kernel<Half, 1>, p, p.mask, stream);
-  return run(forward_kernel<BFloat16, kPacks>, forward_kernel<BFloat16, 1>, p, p.mask, stream);
+    return run(forward_kernel<Half, kPacks>, forward_kernel<Half, 1>, p, mask_size, true, stream);
+  return run(forward_kernel<BFloat16, kPacks>, forward_kernel<BFloat16, 1>, p, mask_size, true, stream);
 }
 
 Status softmax_backward(const SoftmaxBackwardParams& p, Stream stream) {
   if (p.scores.dtype == DType::kFloat16)
-    return run(backward_kernel<Half, kPacks>, backward_kernel<Half, 1>, p, false, stream);
-  return run(backward_kernel<BFloat16, kPacks>, backward_kernel<BFloat16, 1>, p, false, stream);
+    return run(backward_kernel<Half, kPacks>, backward_kernel<Half, 1>, p, 0, false, stream);
+  return run(backward_kernel<BFloat16, kPacks>, backward_kernel<BFloat16, 1>, p, 0, false, stream);
 }
 
 }  // namespace fusedops

@@ -7,15 +7,17 @@ import gc
 import sys
 import threading
 import traceback
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 import torch
 
 from fusedops._compat import TORCH_VERSION, stop_allocating_to_pool
+from fusedops.ops.replay import at_each_launch
 
 Result = TypeVar("Result")
 
 IS_SUPPORTED = TORCH_VERSION >= (2, 1)  # From then on, a capture need not forbid other threads' calls to CUDA.
+_LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
 
 # During a capture, another thread that draws random numbers on the GPU or synchronises with it gets an error. Threads
 # that these packages start do neither: they show progress, feed queues, write logs or serve a notebook.
@@ -71,17 +73,35 @@ def catch_up() -> None:
         _branch.stream.wait_stream(torch.cuda.current_stream())
 
 
+def _allocated() -> int:
+    """torch's own peak belongs to the program, so it cannot be reset to measure a capture."""
+    return int(torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"])
+
+
 class Pool:
-    """The memory that some graphs of the current device share."""
+    """The memory that some graphs of the current device share. It begins as one piece of `slab` bytes."""
 
-    def __init__(self, stream: Any, side: Any) -> None:
-        self.size = 0
+    def __init__(self, streams: Sequence[Any], slab: int = 0) -> None:
+        self.size, self.slab = 0, slab
+        self.need = 0  # The most bytes that were seen in use at once.
         self.keeps: object = None  # Names the forward pass whose intermediate results it holds, if it still does.
-        self._handle, self._stream, self._side = torch.cuda.graph_pool_handle(), stream, side
+        self._handle, (self._stream, self._side) = torch.cuda.graph_pool_handle(), streams
 
-    def record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
-        """The graph and the result of `body`, which is not run on the GPU. torch's own helper would also wait for the
-        GPU and empty the allocator's cache."""
+    def is_fragmented(self) -> bool:
+        """Whether a new pool, with a slab of `need` bytes, would be much smaller. torch takes a new piece for each
+        tensor that fits in no free one, and never joins pieces."""
+        return self.need > 1.2 * self.slab and self.size - self.need > max(self.need / 5, _LITTLE)
+
+    def record(self, bodies: Sequence[Callable[[], Any]]) -> list[tuple[Any, Any]]:
+        """The graph and the result of each body, which is not run on the GPU."""
+        used = [_allocated()]
+        with at_each_launch(lambda: used.append(_allocated())):
+            recorded = [self._record(body) for body in bodies]
+        self.need = max(self.need, max(used) - used[0])
+        return recorded
+
+    def _record(self, body: Callable[[], Any]) -> tuple[Any, Any]:
+        """torch's own helper would also wait for the GPU and empty the allocator's cache."""
         global _branch
         graph, before, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), gc.isenabled()
         gc.disable()  # Destroying another graph is not allowed during a capture.
@@ -91,6 +111,7 @@ class Pool:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
                 graph.capture_begin(self._handle, capture_error_mode="thread_local")
                 try:
+                    torch.empty(0 if self.size else self.slab, dtype=torch.uint8, device="cuda")
                     result = body()
                 finally:
                     self._end(graph)

@@ -67,6 +67,9 @@ class _Device:
     def size(self) -> int:
         return sum(pool.size for pool in self.pools.values())
 
+    def pool(self, role: Role, slab: int = 0) -> capture.Pool:
+        return self.pools.get(role) or self.pools.setdefault(role, capture.Pool(self.streams[role], slab))
+
     def release(self, roles: Sequence[Role] = tuple(Role)) -> None:
         before, pools = self.count(), [self.pools.pop(role, None) for role in roles]
         for network, kept in list(self.graphs.items()):
@@ -122,13 +125,15 @@ def replay(recording: Recording, given: Sequence[Tensor], stage: int = 0) -> Any
 
 
 def _record(pool: capture.Pool, bodies: Sequence[Body]) -> Recording:
-    recorded = [pool.record(body) for body in bodies]
+    recorded = pool.record(bodies)
     # Inputs are written just before a replay and results are read just after it, so later graphs may use their memory.
     unowned = {id(tensor): _compat.unowned(tensor) for tensor in tensors_in(recorded)}
     return Recording(pool, [_Stage(graph, *mapped(made, lambda t: unowned[id(t)])) for graph, made in recorded])
 
 
-def keep(network: nn.Module, key: Any, role: Role, bodies: Sequence[Body], trains: bool = False) -> str | None:
+def keep(
+    network: nn.Module, key: Any, role: Role, bodies: Callable[[], Sequence[Body]], trains: bool = False
+) -> str | None:
     """Capture each body in turn. Returns why there is no recording, if there is none."""
     device, (free, total) = _device(), torch.cuda.mem_get_info()
     share = MEMORY_SHARE * (2 if trains or device.trains else 1)
@@ -139,9 +144,15 @@ def keep(network: nn.Module, key: Any, role: Role, bodies: Sequence[Body], train
         device.release()
     if trains:
         torch.cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
-    pool = device.pools.get(role) or device.pools.setdefault(role, capture.Pool(*device.streams[role]))
     try:
-        recording = _record(pool, bodies)
+        recording = _record(device.pool(role), bodies())
+        if trains and recording.pool.is_fragmented():
+            need, patience = recording.pool.need, device.patience
+            del recording
+            device.release([role])  # Its other graphs come back when their calls do.
+            device.patience = patience
+            torch.cuda.empty_cache()
+            recording = _record(device.pool(role, need), bodies())
     except RuntimeError as error:
         failure = f"capturing it failed ({str(error).splitlines()[0]})"
     else:
@@ -190,5 +201,5 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
 
     result = run(network, *given[0], **given[1])  # This lets cuDNN choose its kernels, which it cannot in a capture.
     with lock:
-        count_call(network, signature.key, lambda: keep(network, signature.key, role, [body]))
+        count_call(network, signature.key, lambda: keep(network, signature.key, role, lambda: [body]))
     return result

@@ -187,8 +187,9 @@ _calls: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Call]] = weakref.WeakKey
 def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequence[Tensor]) -> str | None:
     if not call.is_regular:
         return "it has several results, has a tensor as a plain attribute, or is changed before its backward pass"
-    for path in call.paths:
-        failure = graphs.keep(network, (key, path), role, call.bodies(path, inputs), trains=True)
+    for path in sorted(call.paths, key=len, reverse=True):  # The largest first, since it may replace the pool.
+        bodies = functools.partial(call.bodies, path, inputs)
+        failure = None if graphs.find(network, (key, path)) else graphs.keep(network, (key, path), role, bodies, True)
         if failure:
             return failure
     return None
@@ -210,12 +211,16 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
         if key not in calls and len(calls) >= _MAX_CALLS:
             calls.clear()
         known = calls.get(key) or calls.setdefault(key, _Call(network, run, given, key[1]))
-        first = key, next(iter(known.paths), None)
-        recording = graphs.find(network, first)
+
+        def first_of_all() -> graphs.Recording | None:
+            found = [graphs.find(network, (key, path)) for path in known.paths]
+            return found[0] if found and all(found) else None
+
+        recording = first_of_all()
         if recording is None:
             is_ready = bool(known.paths) or not known.is_regular
             graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs), is_ready)
-            recording = graphs.find(network, first)
+            recording = first_of_all()
         if recording is not None:
             visit = _Visit(network, key, known, tensors[0].device)
             (y,) = node(functools.partial(visit.forward, recording), functools.partial(visit.gradient, ()), *inputs)

@@ -7,10 +7,11 @@ the binding only allocates and launches.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import threading
-from typing import Any, Callable, Dict, TypeVar, cast
+from typing import Any, Callable, Dict, Iterator, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +43,20 @@ _memos: list[Memo] = []
 def forget() -> None:
     for memo in _memos:
         memo.clear()
+
+
+@contextlib.contextmanager
+def at_each_launch(callback: Callable[[], None]) -> Iterator[None]:
+    """Of any thread, unless the launch is repeated without its Python."""
+
+    def listener(*_: object) -> None:
+        callback()
+
+    _native.listeners.append(listener)
+    try:
+        yield
+    finally:
+        _native.listeners.remove(listener)
 
 
 def signature(arguments: tuple[Any, ...]) -> bytes | None:

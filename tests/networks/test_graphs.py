@@ -146,7 +146,7 @@ def test_a_failed_capture_leaves_everything_working(build, monkeypatch, spoil):
     plain, fast = build(torch.device("cuda"))
     record, z = capture.Pool.record, latents(plain)
     with monkeypatch.context() as patch:
-        patch.setattr(capture.Pool, "record", lambda pool, body: record(pool, lambda: (body(), spoil())))
+        patch.setattr(capture.Pool, "record", lambda pool, bodies: record(pool, [lambda: (bodies[0](), spoil())]))
         for _ in range(5):
             assert_same(draw(fast, z), draw(plain, z))
     assert count() == 0

@@ -137,6 +137,15 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
     assert not any(device.trains for device in graphs._devices.values())
 
 
+def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):
+    plain, fast, data = gans()
+    monkeypatch.setattr(capture.Pool, "is_fragmented", lambda pool: pool.need > 1.2 * pool.slab)
+    for phase in PHASES * 7:
+        assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
+    (device,) = graphs._devices.values()
+    assert device.pools[graphs.Role.MAIN].slab > 0
+
+
 def test_the_networks_own_averages_are_updated_once_a_call(gans, family):
     (plain, _), (fast, _), _ = gans()
     for step in range(8):

@@ -8,8 +8,8 @@ from fusedops.ops.softmax import Settings
 from tests.helpers import assert_close, exact, random
 
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float16, torch.bfloat16)]
-# Below a pack; short rows; groups below a warp, of one, and of several; the most that stays in registers; three chunks.
-KEYS = [1, 3, 8, 20, 64, 214, 300, 1024, 1100, 4099, 32768, 32776, 70001]
+# Below a pack; short rows; groups below a warp, of one, and of several; two chunks and more.
+KEYS = [1, 3, 8, 20, 64, 214, 300, 1024, 1100, 4099, 16384, 32776, 70001]
 
 
 def check(x, mask, settings, layout="contiguous"):
@@ -105,6 +105,13 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+@pytest.mark.gpu
+def test_a_mask_that_is_too_large_for_the_cache():
+    x = random((2, 2, 2050, 4099), torch.float16, torch.device("cuda"))
+    mask, settings = random_mask(2, 2050, 4099, x.device), Settings(1.0, False)
+    assert_close(softmax.forward(x, mask, settings), softmax.reference(x, mask, settings))
 
 
 @pytest.mark.gpu

@@ -29,10 +29,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kRgb ? 2 : 3) backward_kernel(c
   constexpr int kPlanes = kRgb ? kMaxPlanes : 0, kRows = kFirstPlane + kPlanes;
   const StyledActBackwardParams& b = job.params;
   const StyledActParams& p = b.forward;
-  Place at = {static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarp), 0, 0, p.height * p.width};
-  if (at.n >= job.warps) return;
-  const int slice = job.slices.peel(at.n), part = job.parts.peel(at.n), lane = threadIdx.x % kWarp;
-  at.channel = (slice * kTeam + lane % kTeam) * kGroup;
+  auto [at, slice, part, lane, is_real] = Lane(job);
+  if (!is_real) return;
   const Channels own(p, at, kRgb ? p.rgb.planes : 0);
   const float strength = p.noise_strength ? *p.noise_strength : 1.f;
 

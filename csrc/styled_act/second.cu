@@ -14,10 +14,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) second_kernel(const Job<Styl
   constexpr int kFirstRepeat = kFirstPlane + kMaxPlanes;
   const StyledActSecondParams& b = job.params;
   const StyledActParams& p = b.forward;
-  Place at = {static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarp), 0, 0, p.height * p.width};
-  if (at.n >= job.warps) return;
-  const int slice = job.slices.peel(at.n), part = job.parts.peel(at.n), lane = threadIdx.x % kWarp;
-  at.channel = (slice * kTeam + lane % kTeam) * kGroup;
+  auto [at, slice, part, lane, is_real] = Lane(job);
+  if (!is_real) return;
   const int64_t image_slice = int64_t{at.n} * b.slices + slice;
   const Channel* const table =
       reinterpret_cast<const Channel*>(b.table) + (image_slice * kTeam + lane % kTeam) * kGroup;
@@ -47,6 +45,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) second_kernel(const Job<Styl
 #pragma unroll
       for (int q = 0; q < kQuad; ++q) {
         const float u = x[q][c] * own.scale + own.bias + noise[q] * strength;
+        // As in backward.cu. A function for these three lines makes that kernel spill registers.
         const float factor = u > 0 ? p.gain : p.slope * p.gain;
         const bool passes = p.clamp < 0 || fabsf(u * factor) < p.clamp;
         const float v = passes ? u * factor : clamped(u * factor, p.clamp, p.keep_nan), m = passes ? factor : 0.f;

@@ -29,6 +29,22 @@ Status launch_on_slices(void (*kernel)(Job<Params>), const Params& params, Strea
                 Job<Params>{params, Divider(params.slices), Divider(params.parts), static_cast<int>(warps)});
 }
 
+// Where a lane works. Its warp is past the last unless `is_real`.
+struct Lane {
+  Place at;
+  int slice, part, number;
+  bool is_real;
+
+  template <class Params>
+  __device__ __forceinline__ explicit Lane(const Job<Params>& job) : number(threadIdx.x % kWarp) {
+    const StyledActParams& p = job.params.forward;
+    at = {static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarp), 0, 0, p.height * p.width};
+    is_real = at.n < job.warps;
+    slice = job.slices.peel(at.n), part = job.parts.peel(at.n);
+    at.channel = (slice * kTeam + number % kTeam) * kGroup;
+  }
+};
+
 __device__ __forceinline__ Features like(const Features& tensor, const void* data) {
   return {const_cast<void*>(data), tensor.dtype, tensor.channels, tensor.channels_last};
 }

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import copy
 import importlib
-import os
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from torch import Tensor
 from torch.nn import functional
 
 import fusedops
-from fusedops.networks import switch
 
 INTERVALS = {"Gmain": 1, "Greg": 4, "Dmain": 1, "Dreg": 16}
 STRETCHES = 4  # Of a run. The losses are averaged over each.
@@ -83,7 +81,6 @@ def main() -> None:
     parser.add_argument("--channels", type=int, default=64)
     parser.add_argument("--batch", type=int, default=32)
     options = parser.parse_args()
-    os.environ[switch.NAME] = "1"
     load_sides(options.checkout, "stylegan2", alone=True)
     torch.backends.cudnn.allow_tf32 = False  # As train.py sets it.
     reals = digits(options.pixels)

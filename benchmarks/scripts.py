@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
 from fusedops.dropin import acceleration
-from fusedops.networks import graphs, switch
+from fusedops.networks import graphs
 
 CYCLE = 16  # Iterations, after which the lazy regularisers repeat.
 _loading = [0.0]  # Seconds spent in the data loader.
@@ -90,7 +90,6 @@ def main() -> None:
     parser.add_argument("family", choices=WRAPPERS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     options = parser.parse_args()
-    os.environ[switch.NAME] = "1"
     schedule = turns(load_sides(os.getcwd(), options.family, "own" not in options.sides), options)
     (follow_projection if options.command[0] == "projector.py" else follow_training)(schedule)
     sys.argv = options.command

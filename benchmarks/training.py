@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import functools
 import importlib
-import os
 from typing import Any
 from unittest import mock
 
@@ -20,7 +19,7 @@ from generation import accelerated, list_kernels, peak_megabytes, show
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.networks import graphs, switch
+from fusedops.networks import graphs
 
 SHARES = {"Gmain": 1, "Dmain": 1, "Greg": 1 / 4, "Dreg": 1 / 16}  # Of the iterations, in which each phase runs.
 
@@ -109,7 +108,6 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
     options = parser.parse_args()
-    os.environ[switch.NAME] = "1"
     sides, is_nvidias = load_sides(options.checkout, options.family, options.alone), options.family != "rosinality"
     trainer = Trainer(options.family, options.pixels, options.batch, options.loss_scale)
     for layer in trainer.networks.generator.modules():

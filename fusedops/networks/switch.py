@@ -9,7 +9,7 @@ IS_OFF = f"{NAME} is off"
 
 
 def is_on() -> bool:
-    return os.environ.get(NAME, "").strip().lower() not in ("", "0", "off", "no", "false")
+    return os.environ.get(NAME, "").strip().lower() not in ("0", "off", "no", "false")
 
 
 def is_needed_for(form: str) -> bool:

@@ -22,11 +22,6 @@ def _afresh(monkeypatch, fused_without_tf32):
 
 
 @pytest.fixture
-def trains(monkeypatch):
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
-
-
-@pytest.fixture
 def build(request, monkeypatch, family):
     """Makes a network that runs as written, and a copy that is accelerated."""
 
@@ -44,7 +39,7 @@ def pair(build, kernel_device):
 
 
 @pytest.fixture
-def gans(build, kernel_device, trains):
+def gans(build, kernel_device):
     """Makes a generator with its discriminator, as written and accelerated, and a batch of latents and images."""
 
     def make(half=False, batch=4):

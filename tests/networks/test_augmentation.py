@@ -12,7 +12,7 @@ pytestmark = needs_torch(2, 0)
 
 
 @pytest.fixture
-def pipes(build, kernel_device, family, trains):
+def pipes(build, kernel_device, family):
     if family not in ("stylegan2", "ada"):
         pytest.skip("StyleGAN2's stands for every family that has one")
     return build(kernel_device, make=families.build_augmentation)

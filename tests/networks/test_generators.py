@@ -243,7 +243,6 @@ def test_a_weight_that_is_an_ordinary_attribute_gets_its_gradient(pair):
 
 def test_trainable_weights_are_fused_under_no_grad(pair, launches):
     fast = pair[1].requires_grad_()
-    assert "modulate" not in launches(draw, fast, latents(fast))
     assert "modulate" in launches(torch.no_grad()(draw), fast, latents(fast))
 
 

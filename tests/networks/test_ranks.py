@@ -42,7 +42,7 @@ print("agree")
 
 @needs_torch(2, 0)
 @needs_torchrun
-def test_two_ranks_share_the_authors_gradients(kernel_device, trains, tmp_path, request):
+def test_two_ranks_share_the_authors_gradients(kernel_device, tmp_path, request):
     (tmp_path / "ranks.py").write_text(PROGRAM + LEAVE_GLOO)
     real = request.config.getoption("--family")
     real = real if real in ("ada", "stylegan2") else ""

@@ -108,9 +108,10 @@ def test_scan_says_the_same(tmp_path, monkeypatch):
     miniatures.register()
     repositories.write(tmp_path, {"a.py": SOURCE.replace("self.act_gain * gain", "gain")})
     repositories.write(tmp_path, {"other.py": "class Generator:\n    def forward(self): pass"})
+    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "0")
     waiting = [entry["name"] for entry in survey(tmp_path)["networks"] if "_TRAINING is off" in entry["reason"]]
     assert waiting == ["Conv2dLayer.forward", "DiscriminatorBlock.forward", "Discriminator.forward"]
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "1")
+    monkeypatch.delenv("FUSEDOPS_ACCELERATE_TRAINING")
     entries = survey(tmp_path)["networks"]
     assert {entry["file"] for entry in entries} == {"a.py"}
     assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisLayer.forward"]

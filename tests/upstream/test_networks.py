@@ -151,7 +151,7 @@ print("difference", families.difference(images[1], images[0]))
 
 def test_scan_names_the_changed_method(checkout):
     command = "-m", "fusedops", "scan", checkout("DragGAN/training").source, "--json"
-    report = json.loads(output_of(*command, FUSEDOPS_ACCELERATE_TRAINING="1"))
+    report = json.loads(output_of(*command))
     entries = [entry for entry in report["networks"] if entry["file"] == "networks_stylegan2.py"]
     assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisNetwork.forward"]
     assert len(entries) == 13

@@ -2,7 +2,7 @@
 
 Start it in the checkout. The sides take turns within one run of the script, which is stopped after the last. An
 iteration of `train.py` begins when it asks for data, and one of `projector.py` when its optimizer has stepped. The
-projector's perceptual network is left out.
+projector's perceptual network is left out. To compare memory, give each side a run of its own.
 """
 
 from __future__ import annotations
@@ -35,12 +35,11 @@ def iterations(count: int) -> Iterator[None]:
 
 
 def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
-    torch.cuda.empty_cache()
-    yield from iterations(CYCLE)  # This fills the allocator's cache again.
+    row = {"MB reserved while warming up": torch.cuda.max_memory_reserved() / 1e6}
     torch.cuda.reset_peak_memory_stats()
     start, _loading[0], count = time.perf_counter(), 0.0, options.cycles * CYCLE
     yield from iterations(count)
-    row = {"ms": 1e3 * (time.perf_counter() - start) / count, "ms of them loading data": 1e3 * _loading[0] / count}
+    row.update({"ms": 1e3 * (time.perf_counter() - start) / count, "ms of them loading": 1e3 * _loading[0] / count})
     row["MB allocated"] = torch.cuda.max_memory_allocated() / 1e6
     row["MB reserved"] = torch.cuda.max_memory_reserved() / 1e6
     row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) / 1e6
@@ -52,8 +51,12 @@ def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
         use_plugins(options.family, sides["own" if side == "own" else "fusedops"])
         if side == "accelerated":
             acceleration.watch_classes(torch)
-        # cuDNN chooses its kernels in the first cycle, and a phase's graphs are captured in its third.
-        yield from iterations((3 if side == "accelerated" else 1) * CYCLE)
+        yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        yield from iterations(CYCLE if side == options.sides[0] or side != "accelerated" else 2 * CYCLE)
+        if side == "accelerated":  # R1 has just been captured. If that has replaced a pool, the others capture again.
+            yield from iterations(CYCLE // 2)
         yield from measure(options, side=side, family=options.family)
     sys.exit()
 

@@ -142,7 +142,7 @@ def keep(
         return failure
     if device.count() >= MAX_GRAPHS:
         device.release()
-    if trains:
+    if trains or device.trains:
         torch.cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
     try:
         recording = _record(device.pool(role), bodies())
@@ -168,15 +168,19 @@ def keep(
     return failure
 
 
-def count_call(network: nn.Module, key: Any, capture_it: Callable[[], str | None], is_ready: bool = True) -> None:
+def count_call(
+    network: nn.Module, key: Any, capture_it: Callable[[], str | None], is_ready: bool = True, trains: bool = False
+) -> None:
     """For a call that has no graph. `capture_it` is called once the key has come often enough, and again only if its
     graph has been given up."""
-    seen = _sightings.setdefault(network, {})
+    seen, device = _sightings.setdefault(network, {}), _device()
     if len(seen) >= _MAX_SIGNATURES:
         seen.clear()
     count = seen.get(key, 0)
     seen[key] = count + (count >= 0)
-    if is_ready and count + 1 >= _device().patience:
+    # Once the pools hold a backward pass, another that runs without a graph needs its memory on top of theirs.
+    head_start = _FIRST_PATIENCE if trains and device.trains else 1
+    if is_ready and count >= 0 and count + head_start >= device.patience:
         failure = capture_it()
         seen[key] = -1 if failure else 0
         log.note(type(network).forward, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")

@@ -219,7 +219,7 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
         recording = first_of_all()
         if recording is None:
             is_ready = bool(known.paths) or not known.is_regular
-            graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs), is_ready)
+            graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs), is_ready, True)
             recording = first_of_all()
         if recording is not None:
             visit = _Visit(network, key, known, tensors[0].device)

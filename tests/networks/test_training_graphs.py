@@ -137,6 +137,18 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
     assert not any(device.trains for device in graphs._devices.values())
 
 
+def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
+    _, fast, data = gans()
+    for phase in [*PHASES, *["generator"] * 3]:
+        gradients_of(phase, *fast, *data)
+    (device,) = graphs._devices.values()
+    for phase in PHASES:
+        before = device.count()
+        gradients_of(phase, *fast, *data)
+        assert device.count() > before or phase == "generator"
+        assert "modulate" not in launches(gradients_of, phase, *fast, *data)
+
+
 def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):
     plain, fast, data = gans()
     monkeypatch.setattr(capture.Pool, "is_fragmented", lambda pool: pool.need > 1.2 * pool.slab)

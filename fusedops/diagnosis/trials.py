@@ -11,7 +11,10 @@ from torch import Tensor
 import fusedops
 from fusedops import _native
 from fusedops.diagnosis.facts import describe
+from fusedops.ops import softmax
 from fusedops.ops.routes import Way, route
+from fusedops.ops.styled_act import Activation, Output
+from fusedops.ops.training import styled_act
 
 # Relative error in norm. A wrong kernel is off by about 1; rounding near a kink explains a few percent in 16 bits.
 _LIMITS = {torch.float32: 1e-2, torch.float16: 1e-1}
@@ -43,6 +46,22 @@ def _modulated(x: Tensor, b: Tensor, impl: str) -> Tensor:
     return x * y[:, :, ::2, 1::2]
 
 
+def _styled(x: Tensor, b: Tensor, impl: str) -> Tensor:
+    """As in accelerated training, where its gradient has a kernel."""
+    wide = b.to(torch.promote_types(b.dtype, torch.float32))
+    act = Activation(len(b), wide.repeat(len(x), 1), bias=wide, slope=0.2, clamp=2)
+    y, _ = styled_act.evaluate(x, act, Output(x.dtype, len(b)))
+    assert y is not None
+    return y
+
+
+def _attended(x: Tensor, b: Tensor, impl: str) -> Tensor:
+    """Its kernels take 16 bits, and Megatron calls the backward one itself."""
+    scores, settings = x.detach().half(), softmax.Settings(0.5, False)
+    y = softmax.forward(scores, None, settings)
+    return x * (y.to(x) + softmax.backward(scores, y, settings).to(x))
+
+
 _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
     "bias_act": lambda x, b, impl: fusedops.bias_act(x, b, act="lrelu", clamp=2, impl=impl),
     "upfirdn2d": lambda x, b, impl: fusedops.upsample2d(x, _filter(x, 4), impl=impl),
@@ -50,7 +69,9 @@ _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
         x, _filter(x, 12), _filter(x, 12)[:, None] * _filter(x, 12), b, 2, 2, [9, 8, 9, 8], clamp=2, impl=impl
     ),
     "modulated_conv2d": _modulated,
+    "styled_act": _styled,
     "layer_norm": _norm,
+    "softmax": _attended,
     "multi_tensor": _clipped,
 }
 

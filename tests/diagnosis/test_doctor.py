@@ -99,7 +99,9 @@ def test_every_op_is_tried_on_this_machine(capsys):
         "upfirdn2d",
         "filtered_lrelu",
         "modulated_conv2d",
+        "styled_act",
         "layer_norm",
+        "softmax",
         "multi_tensor",
     }
     assert status == bool(report["faults"])
@@ -139,3 +141,11 @@ def test_the_trials_reach_the_kernels_for_large_tensors(kernel_device, monkeypat
         assert trials._try(name, kernel_device, torch.float16, "large")["ok"]
     enough = 4096 * _native.processors(torch.empty(0, device=kernel_device))
     assert {name for name, size in sizes if size > enough} == {"bias_act", "upfirdn2d"}
+
+
+@pytest.mark.parametrize("name", ["styled_act", "softmax"])
+def test_the_trials_reach_the_backward_kernels(kernel_device, monkeypatch, name):
+    launched = set()
+    monkeypatch.setattr(_native, "listeners", [lambda kernel, _: launched.add(kernel)])
+    assert trials._try(name, kernel_device, torch.float16, "small")["ok"]
+    assert launched >= {name, f"{name}_backward"}

@@ -125,3 +125,10 @@ def test_more_than_two_to_the_31_scores():
 
 def test_a_scale_of_zero_shares_a_row_among_the_keys_left_in(device):
     check(random((1, 2, 3, 50), torch.bfloat16, device), random_mask(1, 3, 50, device), Settings(0.0, False))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_long_rows_that_are_fetched_ahead(kernel_device, is_masked):
+    x = random((1, 3, 7, 140001), torch.float16, kernel_device)
+    mask, settings = random_mask(1, 7, 140001, x.device) if is_masked else None, Settings(1.0, False)
+    assert_close(softmax.forward(x, mask, settings), softmax.reference(x, mask, settings))

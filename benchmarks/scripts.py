@@ -49,8 +49,10 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
 def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
     for side in options.sides:
         use_plugins(options.family, sides["own" if side == "own" else "fusedops"])
-        if side == "accelerated":
+        if side in ("accelerated", "no-graphs"):
             acceleration.watch_classes(torch)
+        if side == "no-graphs":
+            vars(graphs).update(can_replay_on=lambda _: False, _devices={})
         yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

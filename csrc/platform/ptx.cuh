@@ -73,11 +73,6 @@ __device__ __forceinline__ uint32_t load_if(bool valid, const uint32_t* global, 
   return otherwise;
 }
 
-// Asks for the 64 bytes round an address to be brought into the L2 cache, and does not wait.
-__device__ __forceinline__ void prefetch(const uint16_t* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 // Each nibble of `picks` names one of the eight bytes. With 8 added, it fills the byte with that one's top bit.
 __device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t result;

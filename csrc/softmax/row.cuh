@@ -43,14 +43,6 @@ struct Row {
     return loaded;
   }
 
-  // The whole block shares the work.
-  __device__ __forceinline__ void bring_into_cache(const void* data) const {
-    constexpr int kStride = 32;  // Elements in 64 bytes.
-#pragma unroll 1
-    for (int position = threadIdx.x * kStride; position < loadable; position += blockDim.x * kStride)
-      prefetch(static_cast<const uint16_t*>(data) + start + position);
-  }
-
   // Completes `load` for the tensor's last pack. It is apart so that a thread's loads have no branch between them.
   __device__ __forceinline__ void load_ragged(const void* data, int position, Pack& to) const {
     if (loadable < used && position == loadable)

@@ -14,10 +14,9 @@ inline namespace attention {
 
 constexpr int kPacks = 4, kMaxGroup = 1024, kLeastBlock = 128;
 // A forward block has several phases between its loads and its stores, which only other blocks can cover. So rows that
-// would need a larger group take two chunks, and only the backward pass has groups past twice this.
+// would need a larger group take two chunks, and only the backward pass has groups past twice this. Prefetching later
+// rows does not help: it pushes the first chunk out of the cache.
 constexpr int kForwardGroup = 256;
-// Such blocks are still too few to keep memory busy, so each fetches the row that comes this many packs later.
-constexpr int kLeadPacks = 1 << 18;
 constexpr int kCachedMask = 1 << 23;  // Bytes. A smaller mask of one image stays in the cache from head to head.
 constexpr float kLog2E = 1.44269504f;
 
@@ -29,14 +28,6 @@ struct Job {
   Divider group;
   int groups, chunks;  // In a block, and in a row.
   bool heads_first;    // A block has one row, and neighbouring blocks take the heads that share a row of the mask.
-  int lead;            // Blocks from one to that whose row it fetches, or 0.
-
-  // The block's place among the rows.
-  __device__ __forceinline__ int place_of(int block) const {
-    if (!heads_first) return block;
-    const int head = layout.heads.peel(block), query = layout.queries.peel(block);
-    return (block * layout.heads.divisor + head) * layout.queries.divisor + query;
-  }
 };
 
 // One thread's part of kRows rows.
@@ -47,9 +38,12 @@ struct Share {
 
   template <class Params>
   __device__ __forceinline__ explicit Share(const Job<Params>& job) : group(job.group.divisor) {
-    int slot = threadIdx.x;
+    int slot = threadIdx.x, block = blockIdx.x;
     lane = job.group.peel(slot);
-    const int block = kRows == 1 ? job.place_of(blockIdx.x) : blockIdx.x;
+    if (kRows == 1 && job.heads_first) {
+      const int head = job.layout.heads.peel(block), query = job.layout.queries.peel(block);
+      block = (block * job.layout.heads.divisor + head) * job.layout.queries.divisor + query;
+    }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       numbers[r] = (block * kRows + r) * job.groups + slot;
@@ -91,8 +85,6 @@ __global__ void __launch_bounds__(kRows == 1 ? kMaxGroup : kLeastBlock, kRows ==
     forward_kernel(const Job<SoftmaxParams> job) {
   const SoftmaxParams& p = job.params;
   const Layout& layout = job.layout;
-  if (kRows == 1 && job.lead && blockIdx.x + job.lead < gridDim.x)
-    Row(layout, job.place_of(blockIdx.x + job.lead)).bring_into_cache(p.x);
   const Share<kRows> own(job);
   const int turn = kRows == 1 ? job.chunks - 1 : 0;
   // A key that is left out becomes the infinity that the factor makes negative. So the factor is never 0.
@@ -203,7 +195,8 @@ Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const 
   if (rows > kMost || s.keys > kMost) return kTooLarge;
   // Rows start at multiples of the lowest bit of their length.
   const int64_t packs = ceil_div(s.keys + kCount - lesser<int64_t>(s.keys & -s.keys, kCount), kCount);
-  const bool is_short = packs <= (s.keys % kCount ? kWarp : kWarp / 2);
+  // The forward pass pays most for each of a thread's rows, so it keeps one row a thread from a shorter length.
+  const bool is_short = packs <= (s.keys % kCount ? kWarp : is_forward ? kWarp / 4 : kWarp / 2);
   const int most = !is_forward ? kMaxGroup : packs > 2 * kForwardGroup * kPacks ? 2 * kForwardGroup : kForwardGroup;
   const int64_t chunks = ceil_div(packs, most * kPacks);
   int group = 1;
@@ -212,9 +205,7 @@ Status run(void (*for_short)(Job<Params>), void (*for_long)(Job<Params>), const 
   const Layout layout = {Divider(s.queries),       Divider(s.heads),        static_cast<int>(rows),
                          static_cast<int>(s.keys), rows * s.keys & -kCount, s.causal};
   const bool heads_first = mask_size && groups == 1 && s.queries * s.keys >= kCachedMask;
-  const int lead = is_forward && chunks > 1 ? kLeadPacks / packs : 0;
-  const Job<Params> job = {params,      layout, mask_size, Divider(group), groups, static_cast<int>(chunks),
-                           heads_first, lead};
+  const Job<Params> job = {params, layout, mask_size, Divider(group), groups, static_cast<int>(chunks), heads_first};
   return launch(is_short ? for_short : for_long, ceil_div(rows, groups * (is_short ? kPacks : 1)), group * groups,
                 kReduceBytes<float, 1>, stream, job);
 }

@@ -9,7 +9,7 @@ from tests.helpers import assert_close, exact, random
 
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float16, torch.bfloat16)]
 # Below a pack; short rows; groups below a warp, of one, and of several; two chunks and more.
-KEYS = [1, 3, 8, 20, 64, 214, 300, 1024, 1100, 4099, 16384, 32776, 70001]
+KEYS = [1, 3, 8, 20, 64, 128, 214, 300, 1024, 1100, 4099, 16384, 32776, 70001]
 
 
 def check(x, mask, settings, layout="contiguous"):
@@ -125,10 +125,3 @@ def test_more_than_two_to_the_31_scores():
 
 def test_a_scale_of_zero_shares_a_row_among_the_keys_left_in(device):
     check(random((1, 2, 3, 50), torch.bfloat16, device), random_mask(1, 3, 50, device), Settings(0.0, False))
-
-
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_long_rows_that_are_fetched_ahead(kernel_device, is_masked):
-    x = random((1, 3, 7, 140001), torch.float16, kernel_device)
-    mask, settings = random_mask(1, 7, 140001, x.device) if is_masked else None, Settings(1.0, False)
-    assert_close(softmax.forward(x, mask, settings), softmax.reference(x, mask, settings))

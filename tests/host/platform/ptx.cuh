@@ -46,9 +46,6 @@ inline void wait_for_copies() {}
 inline uint32_t load_if(bool valid, const uint16_t* global, uint32_t value = 0) { return valid ? *global : value; }
 inline uint32_t load_if(bool valid, const uint32_t* global, uint32_t otherwise) { return valid ? *global : otherwise; }
 
-// It reads, so that the guard sees an address outside the tensors.
-inline void prefetch(const uint16_t* global) { [[maybe_unused]] volatile uint16_t value = *global; }
-
 inline float power_of_two(float exponent) { return exponent < -126 ? 0.f : exp2f(exponent); }
 
 #define FUSEDOPS_TENSOR_CORES 1

@@ -57,6 +57,10 @@ def accelerated(networks: Networks) -> Iterator[None]:
 def list_kernels(run: Callable[[], Any]) -> None:
     with torch.profiler.profile() as profile:
         milliseconds(run, 1, 0)
+    print_kernels(profile)
+
+
+def print_kernels(profile: torch.profiler.profile) -> None:
     kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
     for event in sorted(kernels, key=lambda event: -event.device_time_total):
         print(f"{event.device_time_total:8.0f} us {event.count:3} x {event.key[:130]}")

@@ -18,7 +18,7 @@ from typing import Any, Iterator
 
 import torch
 from families import WRAPPERS, load_sides, use_plugins
-from generation import show
+from generation import print_kernels, show
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
@@ -44,6 +44,10 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
     row["MB reserved"] = torch.cuda.max_memory_reserved() / 1e6
     row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) / 1e6
     show(row, **case)
+    if options.profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield from iterations(CYCLE // 4)
+        print_kernels(profile)
 
 
 def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
@@ -92,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cycles", type=int, default=2, help=f"of {CYCLE} iterations, to time on each side")
     parser.add_argument("--sides", type=lambda text: text.split(","), default=["own", "ops", "accelerated"])
+    parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel in 4 iterations")
     parser.add_argument("family", choices=WRAPPERS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     options = parser.parse_args()

@@ -11,10 +11,11 @@ from torch import Tensor
 import fusedops
 from fusedops import _native
 from fusedops.diagnosis.facts import describe
-from fusedops.ops import softmax
+from fusedops.networks import modes
+from fusedops.ops import softmax, styled_act
 from fusedops.ops.routes import Way, route
 from fusedops.ops.styled_act import Activation, Output
-from fusedops.ops.training import styled_act
+from fusedops.ops.training import styled_act as trained_pass
 
 # Relative error in norm. A wrong kernel is off by about 1; rounding near a kink explains a few percent in 16 bits.
 _LIMITS = {torch.float32: 1e-2, torch.float16: 1e-1}
@@ -50,7 +51,8 @@ def _styled(x: Tensor, b: Tensor, impl: str) -> Tensor:
     """As in accelerated training, where its gradient has a kernel."""
     wide = b.to(torch.promote_types(b.dtype, torch.float32))
     act = Activation(len(b), wide.repeat(len(x), 1), bias=wide, slope=0.2, clamp=2)
-    y, _ = styled_act.evaluate(x, act, Output(x.dtype, len(b)))
+    evaluate = styled_act.evaluate if modes.training_obstacle() else trained_pass.evaluate
+    y, _ = evaluate(x, act, Output(x.dtype, len(b)))
     assert y is not None
     return y
 

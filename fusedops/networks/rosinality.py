@@ -100,11 +100,12 @@ def generator(method: Callable[..., Any], replayed: Callable[..., Any], self: An
     """`replayed` takes the method's arguments, and may be a CUDA graph.
 
     The method draws in Python where to mix two styles, and path length needs the latents in autograd's graph. So for
-    those it first runs only as far as the latents, and then again from there.
+    those it first runs only as far as the latents, and then again from there. All calls with a gradient do, so that
+    the rare one without mixing finds the same graph.
     """
     options = dict(_signature_of(method).bind(self, *given, **named).arguments)
     mixes = len(options["styles"]) > 1 and options.get("inject_index") is None
-    if not (mixes or (options.get("return_latents") and modes.current().learns)):
+    if not (mixes or modes.current().learns):
         return replayed(*given, **named)
     try:
         method(_UpToLatents(self, {}), *given, **named)

@@ -9,7 +9,7 @@ from fusedops.diagnosis import facts, faults, trials
 from fusedops.toolchain import architectures
 from fusedops.toolchain.lines import LINES
 from tests import repositories
-from tests.helpers import python
+from tests.helpers import needs_torch, python
 
 SYSTEM = {
     **dict.fromkeys(["wsl", "container", "jetson", "hidden_gpus"], False),
@@ -143,7 +143,7 @@ def test_the_trials_reach_the_kernels_for_large_tensors(kernel_device, monkeypat
     assert {name for name, size in sizes if size > enough} == {"bias_act", "upfirdn2d"}
 
 
-@pytest.mark.parametrize("name", ["styled_act", "softmax"])
+@pytest.mark.parametrize("name", [pytest.param("styled_act", marks=needs_torch(2, 0)), "softmax"])
 def test_the_trials_reach_the_backward_kernels(kernel_device, monkeypatch, name):
     launched = set()
     monkeypatch.setattr(_native, "listeners", [lambda kernel, _: launched.add(kernel)])

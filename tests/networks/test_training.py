@@ -83,21 +83,24 @@ def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatc
     assert not calls
     monkeypatch.setattr(graphs, "_devices", {})
     monkeypatch.setattr(graphs, "_FIRST_PATIENCE", 99)  # A replay calls nothing.
+    is_all_half = all(getattr(layer, "use_fp16", False) for layer in layers(fast[0]))  # A real StyleGAN3 this small is.
     for phase, wanted in zip(PHASES, want):
         assert difference(gradients_of(phase, *fast, *data), wanted) < 0.05
-        assert calls
+        assert bool(calls) != (is_all_half and phase == "path length")
         calls.clear()
     assert modes.current() == modes.Mode()
 
 
-def test_the_losses_agree_over_a_run(gans, request):
+def test_the_losses_agree_over_a_run(gans, request, family):
     """The rate is the papers'. A change of 1e-5 in a real network's weights then moves its own losses by up to 1%, and
-    by 7% at five times the rate."""
+    by 7% at five times the rate. A real StyleGAN3's move by up to 12%, so it gets a fifth of the rate. They then move
+    by 0.4% at most, and the training itself moves them by over 10%."""
     *sides, data = gans()
     histories, real = [], request.config.getoption("--family")
+    rate = 0.0004 if real and "stylegan3" in family else 0.002
     for networks in sides:
         torch.manual_seed(2)
-        optimizers = [torch.optim.Adam(network.parameters(), 0.002, (0.0, 0.99), eps=1e-3) for network in networks]
+        optimizers = [torch.optim.Adam(network.parameters(), rate, (0.0, 0.99), eps=1e-3) for network in networks]
         losses = []
         for step in range(6):
             for phase in PHASES[:: 1 if step % 3 == 0 else 2]:

@@ -139,14 +139,21 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
 
 def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
     _, fast, data = gans()
-    for phase in [*PHASES, *["generator"] * 3]:
+    for phase in [*PHASES, *["generator"] * 2, *PHASES]:
         gradients_of(phase, *fast, *data)
-    (device,) = graphs._devices.values()
     for phase in PHASES:
-        before = device.count()
-        gradients_of(phase, *fast, *data)
-        assert device.count() > before or phase == "generator"
-        assert "modulate" not in launches(gradients_of, phase, *fast, *data)
+        assert not {"modulate_backward", "residual_block"} & set(launches(gradients_of, phase, *fast, *data))
+
+
+def test_a_pool_that_began_with_a_guess_ends_with_what_it_needs(gans, monkeypatch):
+    plain, fast, data = gans()
+    slabs, start = [], capture.Pool.__init__
+    monkeypatch.setattr(capture, "LITTLE", 0)
+    monkeypatch.setattr(capture.Pool, "__init__", lambda pool, *given: slabs.append(given[1]) or start(pool, *given))
+    for _ in range(4):
+        assert difference(gradients_of("R1", *fast, *data), gradients_of("R1", *plain, *data)) < CLOSE
+    guess, need = slabs[:2]
+    assert 0 < guess != need > 0
 
 
 def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):

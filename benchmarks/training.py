@@ -83,6 +83,11 @@ class Trainer:
         return torch.cat(found)
 
 
+def norm(x: Tensor) -> float:
+    """In pieces, since one float32 sum of a hundred million squares drops the small ones."""
+    return float(torch.stack([piece.norm() for piece in x.split(2**16)]).norm())
+
+
 def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tensor]) -> dict[str, float]:
     row = {phase: milliseconds(functools.partial(trainer.step, phase), options.passes, 2) for phase in trainer.phases}
     row["iteration"] = sum(SHARES[phase] * row[phase] for phase in trainer.phases)
@@ -92,7 +97,7 @@ def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tens
             row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
     for phase, want in exact.items():
         got = trainer.gradients(phase, options.errors)
-        row[f"{phase} error"] = float((got - want).norm() / want.norm())
+        row[f"{phase} error"] = norm(got - want) / norm(want)
     return row
 
 

@@ -17,7 +17,7 @@ from fusedops.ops.replay import at_each_launch
 Result = TypeVar("Result")
 
 IS_SUPPORTED = TORCH_VERSION >= (2, 1)  # From then on, a capture need not forbid other threads' calls to CUDA.
-LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
+_LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
 
 # During a capture, another thread that draws random numbers on the GPU or synchronises with it gets an error. Threads
 # that these packages start do neither: they show progress, feed queues, write logs or serve a notebook.
@@ -73,7 +73,7 @@ def catch_up() -> None:
         _branch.stream.wait_stream(torch.cuda.current_stream())
 
 
-def allocated() -> int:
+def _allocated() -> int:
     """torch's own peak belongs to the program, so it cannot be reset to measure a capture."""
     return int(torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"])
 
@@ -90,12 +90,12 @@ class Pool:
     def is_fragmented(self) -> bool:
         """Whether a new pool, with a slab of `need` bytes, would be much smaller. torch takes a new piece for each
         tensor that fits in no free one, and never joins pieces."""
-        return self.need > 1.2 * self.slab and self.size - self.need > max(self.need / 5, LITTLE)
+        return self.need > 1.2 * self.slab and self.size - self.need > max(self.need / 5, _LITTLE)
 
     def record(self, bodies: Sequence[Callable[[], Any]]) -> list[tuple[Any, Any]]:
         """The graph and the result of each body, which is not run on the GPU."""
-        used = [allocated()]
-        with at_each_launch(lambda: used.append(allocated())):
+        used = [_allocated()]
+        with at_each_launch(lambda: used.append(_allocated())):
             recorded = [self._record(body) for body in bodies]
         self.need = max(self.need, max(used) - used[0])
         return recorded

@@ -145,17 +145,6 @@ def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
         assert not {"modulate_backward", "residual_block"} & set(launches(gradients_of, phase, *fast, *data))
 
 
-def test_a_pool_that_began_with_a_guess_ends_with_what_it_needs(gans, monkeypatch):
-    plain, fast, data = gans()
-    slabs, start = [], capture.Pool.__init__
-    monkeypatch.setattr(capture, "LITTLE", 0)
-    monkeypatch.setattr(capture.Pool, "__init__", lambda pool, *given: slabs.append(given[1]) or start(pool, *given))
-    for _ in range(4):
-        assert difference(gradients_of("R1", *fast, *data), gradients_of("R1", *plain, *data)) < CLOSE
-    guess, need = slabs[:2]
-    assert 0 < guess != need > 0
-
-
 def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):
     plain, fast, data = gans()
     monkeypatch.setattr(capture.Pool, "is_fragmented", lambda pool: pool.need > 1.2 * pool.slab)

@@ -39,7 +39,8 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
     torch.cuda.reset_peak_memory_stats()
     start, _loading[0], count = time.perf_counter(), 0.0, options.cycles * CYCLE
     yield from iterations(count)
-    row.update({"ms": 1e3 * (time.perf_counter() - start) / count, "ms of them loading": 1e3 * _loading[0] / count})
+    row["ms"] = 1e3 * (time.perf_counter() - start) / count
+    row["ms of them loading data"] = 1e3 * _loading[0] / count
     row["MB allocated"] = torch.cuda.max_memory_allocated() / 1e6
     row["MB reserved"] = torch.cuda.max_memory_reserved() / 1e6
     row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) / 1e6
@@ -60,9 +61,11 @@ def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
         yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        yield from iterations(CYCLE if side == options.sides[0] or side != "accelerated" else 2 * CYCLE)
-        if side == "accelerated":  # R1 has just been captured. If that has replaced a pool, the others capture again.
-            yield from iterations(CYCLE // 2)
+        yield from iterations(CYCLE)
+        if side == "accelerated":
+            if side != options.sides[0]:  # R1 is captured at its second call, and only a first side has had that.
+                yield from iterations(CYCLE)
+            yield from iterations(CYCLE // 2)  # If R1's capture has replaced a pool, the others capture again.
         yield from measure(options, side=side, family=options.family)
     sys.exit()
 

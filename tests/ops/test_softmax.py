@@ -8,8 +8,9 @@ from fusedops.ops.softmax import Settings
 from tests.helpers import assert_close, exact, random
 
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float16, torch.bfloat16)]
-# Below a pack; short rows; groups below a warp, of one, and of several; two chunks and more.
-KEYS = [1, 3, 8, 20, 64, 128, 214, 300, 1024, 1100, 4099, 16384, 32776, 70001]
+# Below a pack; short rows; groups below a warp, of one, and of several; two chunks; the most that the backward pass
+# keeps in registers; and more.
+KEYS = [1, 3, 8, 20, 64, 128, 214, 300, 1024, 1100, 4099, 16384, 32768, 32776, 70001]
 
 
 def check(x, mask, settings, layout="contiguous"):

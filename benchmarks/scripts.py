@@ -51,11 +51,14 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
         print_kernels(profile)
 
 
-def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
+def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[bool | None]:
+    """Yields for each iteration, and True to end the epoch."""
     for side in options.sides:
         use_plugins(options.family, sides["own" if side == "own" else "fusedops"])
         if side in ("accelerated", "no-graphs"):
             acceleration.watch_classes(torch)
+            if options.family == "rosinality":  # Reading ahead begins with an epoch.
+                yield True
         if side == "no-graphs":
             vars(graphs).update(can_replay_on=lambda _: False, _devices={})
         yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
@@ -70,20 +73,21 @@ def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[None]:
     sys.exit()
 
 
-def follow_training(schedule: Iterator[None]) -> None:
+def follow_training(schedule: Iterator[bool | None]) -> None:
     kind: Any = dataloader._BaseDataLoaderIter
     fetch = kind.__next__
 
     def begin_iteration(loader: Any) -> Any:
         start, batch = time.perf_counter(), fetch(loader)
         _loading[0] += time.perf_counter() - start
-        next(schedule)
+        if next(schedule):
+            raise StopIteration
         return batch
 
     kind.__next__ = begin_iteration
 
 
-def follow_projection(schedule: Iterator[None]) -> None:
+def follow_projection(schedule: Iterator[bool | None]) -> None:
     class Pixels(torch.nn.Module):
         def forward(self, images: torch.Tensor, **_: Any) -> torch.Tensor:
             return images.flatten(1) / 25500

@@ -23,6 +23,7 @@ _LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
 # that these packages start do neither: they show progress, feed queues, write logs or serve a notebook.
 _HARMLESS = {"tqdm", "multiprocessing", "imageio_ffmpeg", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"}
 _HARMLESS_IN_TORCH = "torch.utils.data._utils.pin_memory"
+READER = "fusedops-reader"  # Begins the names of our own threads, which only decode images.
 
 
 def _is_harmless(frame: Any) -> bool:
@@ -32,7 +33,8 @@ def _is_harmless(frame: Any) -> bool:
 
 
 def obstacle() -> str | None:
-    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    ours = {threading.get_ident(), *(each.ident for each in threading.enumerate() if each.name.startswith(READER))}
+    others = [frame for thread, frame in sys._current_frames().items() if thread not in ours]
     if not all(map(_is_harmless, others)):
         return "another thread might be using the GPU"
     if torch.cuda.get_allocator_backend() != "native" or not torch.cuda.memory_reserved():

@@ -23,6 +23,7 @@ from fusedops.networks import (
     graphs,
     log,
     modes,
+    reading,
     recognition,
     rosinality,
     stylegan2,
@@ -156,9 +157,12 @@ def _wrapped(function: Any) -> Any:
 
 
 def adopt(kind: type) -> None:
-    """Wrap the class's own `forward`, and the `modulated_conv2d` of its file, if they are known."""
+    """Wrap the class's own `forward`, and the `modulated_conv2d` of its file, if they are known. Under the drop-in,
+    rosinality's generator also has its data read ahead."""
     if callable(vars(kind).get("forward")) and f"{kind.__name__}.forward" in digests.NAMES:
         kind.forward = _wrapped(vars(kind)["forward"])  # type: ignore[attr-defined]
+        if _everywhere and recognition.identify(vars(kind)["forward"])[0] == "rosinality.generator":
+            reading.start()
     names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     if callable(names.get("modulated_conv2d")):
         names["modulated_conv2d"] = _wrapped(names["modulated_conv2d"])

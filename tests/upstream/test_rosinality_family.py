@@ -32,7 +32,9 @@ def test_stylegan2_pytorch(checkout):
     for folder in ("checkpoint", "sample"):
         (repository.root / folder).mkdir(exist_ok=True)
     train = "train.py --size 32 --batch 8 --n_sample 4 --iter 5 --augment --augment_p 0.5"
-    repository.run(f"{train} data")
+    log = repository.run(f"{train} data", FUSEDOPS_LOG="1")
+    assert "MultiResolutionDataset.__getitem__ of dataset reads a batch ahead" in log
+    assert "Discriminator.forward of model is replayed as a CUDA graph" in log
     repository.run(f"{train} --ckpt checkpoint/000000.pt data")
     repository.run("generate.py --size 32 --pics 1 --ckpt checkpoint/000000.pt")
     repository.assert_picture("sample/000000.png")
@@ -41,6 +43,24 @@ def test_stylegan2_pytorch(checkout):
     repository.run("closed_form_factorization.py checkpoint/000000.pt")
     repository.run("apply_factor.py --size 32 --ckpt checkpoint/000000.pt factor.pt")
     repository.assert_picture("factor_index-*.png")
+
+
+def test_stylegan2_pytorch_gets_the_same_batches_when_they_are_read_ahead(checkout):
+    repository = prepare_stylegan2_pytorch(checkout)
+    code = """
+        import model, dataset, torch
+        from torchvision.transforms import *
+        steps = Compose([RandomHorizontalFlip(), ToTensor(), Normalize([0.5] * 3, [0.5] * 3, inplace=True)])
+        loader = torch.utils.data.DataLoader(dataset.MultiResolutionDataset("data", steps, 32), 8, shuffle=True)
+        torch.manual_seed(0)
+        torch.save(torch.cat([*loader, *loader]), "batches.pt")
+    """
+    batches = []
+    for switch in ("0", "1"):
+        log = repository.execute(code, FUSEDOPS_ACCELERATE=switch, FUSEDOPS_LOG="1")
+        assert ("reads a batch ahead" in log) == (switch == "1")
+        batches.append(torch.load(repository.root / "batches.pt"))
+    assert torch.equal(*batches)
 
 
 def test_stylegan2_pytorch_metrics(checkout):

@@ -30,6 +30,7 @@ FORMS = {
         "Discriminator.forward": "discriminator.network",
     },
     "augmentation": {"AugmentPipe.forward": "training.augmentation"},
+    "dataset": {"MultiResolutionDataset.__getitem__": "training.dataset"},
     "stylegan3": {
         "modulated_conv2d": "stylegan3.convolution",
         "SynthesisInput.forward": "stylegan3.input",

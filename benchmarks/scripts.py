@@ -87,7 +87,7 @@ def follow_training(schedule: Iterator[bool | None]) -> None:
     kind.__next__ = begin_iteration
 
 
-def follow_projection(schedule: Iterator[bool | None]) -> None:
+def follow_projection(schedule: Iterator[Any]) -> None:
     class Pixels(torch.nn.Module):
         def forward(self, images: torch.Tensor, **_: Any) -> torch.Tensor:
             return images.flatten(1) / 25500

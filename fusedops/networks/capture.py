@@ -17,7 +17,7 @@ from fusedops.ops.replay import at_each_launch
 Result = TypeVar("Result")
 
 IS_SUPPORTED = TORCH_VERSION >= (2, 1)  # From then on, a capture need not forbid other threads' calls to CUDA.
-_LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
+LITTLE = 1 << 28  # Bytes that are not worth capturing again for.
 
 # During a capture, another thread that draws random numbers on the GPU or synchronises with it gets an error. Threads
 # that these packages start do neither: they show progress, feed queues, write logs or serve a notebook.
@@ -75,9 +75,23 @@ def catch_up() -> None:
         _branch.stream.wait_stream(torch.cuda.current_stream())
 
 
-def _allocated() -> int:
+def allocated() -> int:
     """torch's own peak belongs to the program, so it cannot be reset to measure a capture."""
+    if torch.cuda.get_allocator_backend() != "native":  # A program's own allocator may have no statistics.
+        return 0
     return int(torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"])
+
+
+def _reserve(slab: int) -> None:
+    """Leave a free piece of `slab` bytes in the pool that is being captured into.
+
+    cuBLAS keeps a workspace for each thread and stream for good. One that lay in the slab would keep all of it, so this
+    thread and autograd's first take theirs.
+    """
+    with torch.enable_grad():
+        x = torch.empty(8, 8, device="cuda", requires_grad=True)
+        torch.autograd.grad(torch.addmm(x[0], x, x), x, x.detach())
+    torch.empty(slab, dtype=torch.uint8, device="cuda")
 
 
 class Pool:
@@ -92,12 +106,12 @@ class Pool:
     def is_fragmented(self) -> bool:
         """Whether a new pool, with a slab of `need` bytes, would be much smaller. torch takes a new piece for each
         tensor that fits in no free one, and never joins pieces."""
-        return self.need > 1.2 * self.slab and self.size - self.need > max(self.need / 5, _LITTLE)
+        return self.need > 1.2 * self.slab and self.size - self.need > max(self.need / 5, LITTLE)
 
     def record(self, bodies: Sequence[Callable[[], Any]]) -> list[tuple[Any, Any]]:
         """The graph and the result of each body, which is not run on the GPU."""
-        used = [_allocated()]
-        with at_each_launch(lambda: used.append(_allocated())):
+        used = [allocated()]
+        with at_each_launch(lambda: used.append(allocated())):
             recorded = [self._record(body) for body in bodies]
         self.need = max(self.need, max(used) - used[0])
         return recorded
@@ -113,7 +127,8 @@ class Pool:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
                 graph.capture_begin(self._handle, capture_error_mode="thread_local")
                 try:
-                    torch.empty(0 if self.size else self.slab, dtype=torch.uint8, device="cuda")
+                    if self.slab and not self.size:
+                        _reserve(self.slab)
                     result = body()
                 finally:
                     self._end(graph)

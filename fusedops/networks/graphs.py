@@ -132,10 +132,11 @@ def _record(pool: capture.Pool, bodies: Sequence[Body]) -> Recording:
 
 
 def keep(
-    network: nn.Module, key: Any, role: Role, bodies: Callable[[], Sequence[Body]], trains: bool = False
+    network: nn.Module, key: Any, role: Role, bodies: Callable[[], Sequence[Body]], kept: int | None = None
 ) -> str | None:
-    """Capture each body in turn. Returns why there is no recording, if there is none."""
-    device, (free, total) = _device(), torch.cuda.mem_get_info()
+    """Capture each body in turn. Returns why there is no recording, if there is none. For a call with a gradient,
+    `kept` is the bytes that its forward pass leaves for the backward pass."""
+    device, (free, total), trains = _device(), torch.cuda.mem_get_info(), kept is not None
     share = MEMORY_SHARE * (2 if trains or device.trains else 1)
     failure = "GPU memory is short" if free + device.size() < 2 * share * total else capture.obstacle()
     if failure:
@@ -144,10 +145,11 @@ def keep(
         device.release()
     if trains or device.trains:
         torch.cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
+    # Only a capture tells what a new pool needs. Begun with no slab at all, it may take well over twice that.
+    guess = kept * 3 // 2 if kept and kept > capture.LITTLE and role not in device.pools else 0
     try:
-        # A role's first pool must have no slab. cuBLAS's workspace would land in it, and keep all of it for good.
-        recording = _record(device.pool(role), bodies())
-        if trains and recording.pool.is_fragmented():
+        recording = _record(device.pool(role, guess), bodies())
+        if guess or (trains and recording.pool.is_fragmented()):
             need, patience = recording.pool.need, device.patience
             del recording
             device.release([role])  # Its other graphs come back when their calls do.

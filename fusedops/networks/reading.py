@@ -86,4 +86,4 @@ def start() -> None:
         kept = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "generator")}
         return as_written(data.DataLoader(epoch, batch_sampler=epoch, **kept))
 
-    data.DataLoader.__iter__ = begin_epoch  # type: ignore[assignment]
+    data.DataLoader.__iter__ = begin_epoch  # type: ignore[method-assign]

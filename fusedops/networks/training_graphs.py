@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _compat
-from fusedops.networks import graphs, modes, recognition, signatures
+from fusedops.networks import capture, graphs, modes, recognition, signatures
 from fusedops.networks.graphs import Role
 from fusedops.networks.signatures import mapped, tensors_in
 from fusedops.ops.routes import needs_gradient, tensors_among
@@ -65,6 +65,7 @@ class _Call:
         self.form: Any = None  # The result, with an empty tensor in place of its only one.
         self.like: dict[str, Any] = {}  # Describes that tensor.
         self.paths: dict[_Path, None] = {}  # In the order in which they have been seen.
+        self.kept = 0  # Bytes that the first forward pass has left for its backward pass.
 
     def _forward(self, *inputs: Any) -> Tensors:
         tensors = iter(inputs)
@@ -189,7 +190,8 @@ def _capture(network: nn.Module, role: Role, key: Any, call: _Call, inputs: Sequ
         return "it has several results, has a tensor as a plain attribute, or is changed before its backward pass"
     for path in sorted(call.paths, key=len, reverse=True):  # The largest first, since it may replace the pool.
         bodies = functools.partial(call.bodies, path, inputs)
-        failure = None if graphs.find(network, (key, path)) else graphs.keep(network, (key, path), role, bodies, True)
+        is_there = graphs.find(network, (key, path))
+        failure = None if is_there else graphs.keep(network, (key, path), role, bodies, call.kept)
         if failure:
             return failure
     return None
@@ -225,6 +227,9 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
             visit = _Visit(network, key, known, tensors[0].device)
             (y,) = node(functools.partial(visit.forward, recording), functools.partial(visit.gradient, ()), *inputs)
             return mapped(known.form, lambda _: y)
+    before = None if known.form is not None else capture.allocated()
     result = run(network, *given[0], **given[1])
+    if before is not None:
+        known.kept = capture.allocated() - before
     known.watch(result, inputs)
     return result

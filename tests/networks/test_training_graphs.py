@@ -145,6 +145,36 @@ def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
         assert not {"modulate_backward", "residual_block"} & set(launches(gradients_of, phase, *fast, *data))
 
 
+def test_a_pool_that_began_with_a_guess_ends_with_what_it_needs(gans, monkeypatch):
+    plain, fast, data = gans()
+    slabs, start = [], capture.Pool.__init__
+    monkeypatch.setattr(capture, "LITTLE", 0)
+    monkeypatch.setattr(capture.Pool, "__init__", lambda pool, *given: slabs.append(given[1]) or start(pool, *given))
+    for _ in range(4):
+        assert difference(gradients_of("R1", *fast, *data), gradients_of("R1", *plain, *data)) < CLOSE
+    guess, need = slabs[:2]
+    assert 0 < guess != need > 0
+
+
+def test_a_slab_is_freed_with_its_pool():
+    x, slab = torch.randn(64, 64, device="cuda"), 1 << 30
+
+    def body():
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            torch.autograd.grad((leaf @ leaf).sum(), leaf)
+
+    body()
+    torch._C._cuda_clearCublasWorkspaces()  # An earlier test may have used the same stream.
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    recorded = capture.Pool([torch.cuda.Stream(), torch.cuda.Stream()], slab).record([body])
+    assert torch.cuda.memory_reserved() - before >= slab
+    del recorded
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < slab / 4
+
+
 def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):
     plain, fast, data = gans()
     monkeypatch.setattr(capture.Pool, "is_fragmented", lambda pool: pool.need > 1.2 * pool.slab)

@@ -110,9 +110,12 @@ class Pool:
 
     def record(self, bodies: Sequence[Callable[[], Any]]) -> list[tuple[Any, Any]]:
         """The graph and the result of each body, which is not run on the GPU."""
+        # This graph is never replayed: it would overwrite the bodies' inputs. It holds the pool until they have theirs.
+        opening = self._record(lambda: _reserve(self.slab)) if self.slab and not self.size else None
         used = [allocated()]
         with at_each_launch(lambda: used.append(allocated())):
             recorded = [self._record(body) for body in bodies]
+        del opening
         self.need = max(self.need, max(used) - used[0])
         return recorded
 
@@ -127,8 +130,6 @@ class Pool:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
                 graph.capture_begin(self._handle, capture_error_mode="thread_local")
                 try:
-                    if self.slab and not self.size:
-                        _reserve(self.slab)
                     result = body()
                 finally:
                     self._end(graph)

@@ -95,13 +95,13 @@ def can_replay_on(x: Tensor) -> bool:
 
 
 def make_room_for_training() -> None:
-    """Give up the graphs that were captured before it was known how much memory training needs. torch takes their
-    memory back when it runs short."""
+    """Give up the graphs that were captured before it was known how much memory training needs."""
     large = (Role.MAIN, Role.JUDGE)
     for device in _devices.values():
         if not device.trains and any(role in device.pools for role in large) and not _compat.is_capturing():
             with lock:
                 device.release(large)
+                torch.cuda.empty_cache()  # Only then can other tensors have a pool's memory.
 
 
 def find(network: nn.Module, key: Any) -> Recording | None:
@@ -145,7 +145,7 @@ def keep(
         device.release()
     if trains or device.trains:
         torch.cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
-    # Only a capture tells what a new pool needs. Begun with no slab at all, it may take well over twice that.
+    # Only a capture tells what a new pool needs. Begun with no slab at all, it may take twice that.
     guess = kept * 3 // 2 if kept and kept > capture.LITTLE and role not in device.pools else 0
     try:
         recording = _record(device.pool(role, guess), bodies())

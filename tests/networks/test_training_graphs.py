@@ -156,6 +156,22 @@ def test_a_pool_that_began_with_a_guess_ends_with_what_it_needs(gans, monkeypatc
     assert 0 < guess != need > 0
 
 
+def test_the_memory_of_generations_graphs_is_returned_before_training(gans):
+    _, (generator, _), (z, _) = gans()
+    with torch.no_grad():
+        for _ in range(4):
+            draw(generator, z)
+    handle = graphs._device().pools[graphs.Role.MAIN]._handle
+
+    def has_idle_pieces():
+        pieces = torch.cuda.memory_snapshot()
+        return any(piece["segment_pool_id"] == handle and not piece["allocated_size"] for piece in pieces)
+
+    assert has_idle_pieces()
+    draw(generator.requires_grad_(), z)
+    assert not has_idle_pieces()
+
+
 def test_a_slab_is_freed_with_its_pool():
     x, slab = torch.randn(64, 64, device="cuda"), 1 << 30
 

@@ -38,6 +38,20 @@ def test_each_phase_has_the_same_gradients(gans, phase):
                 assert difference(got.grad, want.grad) < 30 * CLOSE, name
 
 
+@pytest.mark.parametrize("phase", PHASES)
+def test_each_phase_leaves_the_same_parameters_without_a_gradient(gans, phase, kernel_device):
+    """Adam skips those, but a gradient of zero would shrink its second moment and so lengthen later steps."""
+    plain, fast, data = gans()
+
+    def skipped(networks):
+        gradients_of(phase, *networks, *data)
+        return {name for name, p in torch.nn.ModuleList(networks).named_parameters() if p.grad is None}
+
+    want = skipped(plain)
+    for _ in range(5 if kernel_device.type == "cuda" else 1):  # The last are replayed.
+        assert skipped(fast) == want
+
+
 def test_a_layer_has_one_backward_launch_for_its_weights_and_one_for_each_pass(gans, launches, family):
     _, fast, data = gans()
     count, names = len(layers(fast[0])), launches(gradients_of, "generator", *fast, *data)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedops import _native
 from fusedops.ops import styled_act
 from fusedops.ops.arguments import aligned
-from fusedops.ops.bias_act import bias_act
+from fusedops.ops.bias_act import add_and_clamp
 from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToRgb
 from fusedops.ops.training.gradients import Tensors, with_kernels
@@ -122,6 +122,8 @@ def _second(site: _Site, both: Any, wanted: Sequence[Any], given: Any) -> Tensor
     if wants.noise or pulls.noise is not None:
         return ()
     x, act, out, rgb, dy, d_image = site.for_derivative(t, dy, d_image)
+    if act.slope == 1 and t.styles is None and rgb is None:  # No first derivative then depends on the bias.
+        wants = wants._replace(bias=False)
     layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
     ddx = None if pulls.x is None else aligned(pulls.x, layout)
     (parts, slices), floats = _division(t), functools.partial(x.new_empty, dtype=torch.float32)
@@ -144,19 +146,23 @@ def _second(site: _Site, both: Any, wanted: Sequence[Any], given: Any) -> Tensor
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
 
 
-def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None) -> Results:
-    """As `styled_act.evaluate`."""
-    operands = (x, *act, *(out or ()), *(rgb or ()))
-    bare = rgb and ToRgb(rgb.weight, rgb.styles, rgb.gain)
-    is_recorded = act.blur is None and needs_gradient(operands)
-    if not (is_recorded and reaches_kernel(operands) and styled_act.fits(x, act, out, bare)):
-        return styled_act.evaluate(x, act, out, rgb)
+def _recorded(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None) -> Tensors:
     emptied = act._replace(scales=None, noise=None, noise_strength=None, bias=None)
     site = _Site(emptied, out and out._replace(styles=None), 1.0 if rgb is None else rgb.gain)
     inputs = (x, act.scales, act.noise, act.noise_strength, act.bias, out and out.styles, *(rgb or (None, None))[:2])
     first, second = functools.partial(_gradient, site), functools.partial(_second, site)
-    y, image = with_kernels(site.launch, first, site.composed, *inputs, second=second)
+    return with_kernels(site.launch, first, site.composed, *inputs, second=second)
+
+
+def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None) -> Results:
+    """As `styled_act.evaluate`."""
+    operands = (x, *act, *(out or ()), *(rgb or ()))
+    if not (needs_gradient(operands) and reaches_kernel(operands)):
+        return styled_act.evaluate(x, act, out, rgb)
+    bare = rgb and ToRgb(rgb.weight, rgb.styles, rgb.gain)
+    is_fused = act.blur is None and styled_act.fits(x, act, out, bare)
+    y, image = (_recorded if is_fused else styled_act.composed)(x, act, out, bare)
     if rgb is not None and image is not None:  # The clamp's gradient needs the image from before the skip is added.
-        image = bias_act(image, rgb.bias, clamp=rgb.clamp)
+        image = add_and_clamp(image, rgb.bias, rgb.clamp)
         image = image if rgb.skip is None else image + rgb.skip
     return y, image

@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import importlib
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -72,6 +76,30 @@ def train(reals: Tensor, seed: int, is_accelerated: bool, options: argparse.Name
     return row
 
 
+@functools.lru_cache(None)
+def prepare(checkout: str, jobs: int) -> None:
+    """Once in each process."""
+    load_sides(checkout, "stylegan2", alone=True)
+    torch.backends.cudnn.allow_tf32 = False  # As train.py sets it.
+    torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
+
+
+def train_both(seed: int, options: argparse.Namespace) -> list[dict[str, float]]:
+    """As written, and then accelerated."""
+    prepare(options.checkout, options.jobs)
+    reals = digits(options.pixels)
+    return [train(reals, seed, is_accelerated, options) for is_accelerated in (False, True)]
+
+
+def compare(written: list[float], accelerated: list[float]) -> dict[str, float]:
+    """Both runs of a seed share their weights and draws, so their difference shows a bias that the ranges hide."""
+    row = {}
+    for side, values in (("as written", written), ("accelerated", accelerated)):
+        row.update({side: statistics.mean(values), f"{side}, least": min(values), f"{side}, most": max(values)})
+    gaps = [ours - theirs for ours, theirs in zip(accelerated, written)]
+    return {**row, "difference": statistics.mean(gaps), "standard error": statistics.stdev(gaps) / len(gaps) ** 0.5}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout")
@@ -80,13 +108,18 @@ def main() -> None:
     parser.add_argument("--pixels", type=int, default=32)
     parser.add_argument("--channels", type=int, default=64)
     parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--jobs", type=int, default=1, help="seeds that train at once; one leaves a GPU mostly idle")
     options = parser.parse_args()
-    load_sides(options.checkout, "stylegan2", alone=True)
-    torch.backends.cudnn.allow_tf32 = False  # As train.py sets it.
-    reals = digits(options.pixels)
-    for seed in options.seeds:
-        for is_accelerated in (False, True):
-            show(train(reals, seed, is_accelerated, options), seed=seed, accelerated=is_accelerated)
+    if options.jobs < 1:
+        parser.error(f"--jobs must be 1 or more, got {options.jobs}")
+    pairs = []
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for seed, pair in zip(options.seeds, pool.map(functools.partial(train_both, options=options), options.seeds)):
+            pairs.append(pair)
+            for is_accelerated, row in zip((False, True), pair):
+                show(row, seed=seed, accelerated=is_accelerated)
+    for name in pairs[0][0] if len(pairs) > 1 else ():
+        show(compare(*([row[name] for row in side] for side in zip(*pairs))), measure=name)
 
 
 if __name__ == "__main__":

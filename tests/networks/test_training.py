@@ -39,8 +39,11 @@ def test_each_phase_has_the_same_gradients(gans, phase):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_each_phase_leaves_the_same_parameters_without_a_gradient(gans, phase, kernel_device):
+def test_each_phase_leaves_the_same_parameters_without_a_gradient(gans, phase, kernel_device, family, request):
     """Adam skips those, but a gradient of zero would shrink its second moment and so lengthen later steps."""
+    is_real_on_cpu = request.config.getoption("--family") and kernel_device.type == "cpu"
+    if is_real_on_cpu and "stylegan3" in family and phase == "path length":
+        pytest.skip("the authors' CPU reference gives the last bias zeros, where their GPU code gives it none")
     plain, fast, data = gans()
 
     def skipped(networks):

@@ -112,14 +112,17 @@ def main() -> None:
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error(f"--jobs must be 1 or more, got {options.jobs}")
-    pairs = []
+    written, accelerated = [], []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for seed, pair in zip(options.seeds, pool.map(functools.partial(train_both, options=options), options.seeds)):
-            pairs.append(pair)
-            for is_accelerated, row in zip((False, True), pair):
-                show(row, seed=seed, accelerated=is_accelerated)
-    for name in pairs[0][0] if len(pairs) > 1 else ():
-        show(compare(*([row[name] for row in side] for side in zip(*pairs))), measure=name)
+        pairs = pool.map(functools.partial(train_both, options=options), options.seeds)
+        for seed, (theirs, ours) in zip(options.seeds, pairs):
+            show(theirs, seed=seed, accelerated=False)
+            show(ours, seed=seed, accelerated=True)
+            written.append(theirs)
+            accelerated.append(ours)
+    if len(written) > 1:  # A standard error needs two seeds.
+        for name in written[0]:
+            show(compare([row[name] for row in written], [row[name] for row in accelerated]), measure=name)
 
 
 if __name__ == "__main__":

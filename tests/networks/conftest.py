@@ -34,6 +34,12 @@ def build(request, monkeypatch, family):
 
 
 @pytest.fixture
+def is_real_on_cpu(request, kernel_device):
+    """The authors' code then takes its reference ops, and stylegan3's uses no float16."""
+    return bool(request.config.getoption("--family")) and kernel_device.type == "cpu"
+
+
+@pytest.fixture
 def pair(build, kernel_device):
     return build(kernel_device)
 

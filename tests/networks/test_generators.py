@@ -39,8 +39,8 @@ def test_there_is_one_pass_between_two_convolutions(pair, launches, family, kern
     assert "modulate" not in launches(draw, plain, latents(plain))
 
 
-def test_mixed_precision_is_as_accurate_as_the_authors(build, kernel_device, family, request):
-    if family == "rosinality" or (request.config.getoption("--family") and kernel_device.type == "cpu"):
+def test_mixed_precision_is_as_accurate_as_the_authors(build, kernel_device, family, is_real_on_cpu):
+    if family == "rosinality" or is_real_on_cpu:
         pytest.skip("this network has no mixed precision here")
     skip_without_convolutions(torch.float16, kernel_device)
     plain, fast = build(kernel_device, half=True)

@@ -21,8 +21,8 @@ pytestmark = needs_torch(2, 0)
 
 
 @pytest.fixture
-def mixed(gans, family, kernel_device, request):
-    if family == "rosinality" or (request.config.getoption("--family") and kernel_device.type == "cpu"):
+def mixed(gans, family, kernel_device, is_real_on_cpu):
+    if family == "rosinality" or is_real_on_cpu:
         pytest.skip("this network has no mixed precision here")
     skip_without_convolutions(torch.float16, kernel_device)
     return gans(half=True)
@@ -39,9 +39,8 @@ def test_each_phase_has_the_same_gradients(gans, phase):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_each_phase_leaves_the_same_parameters_without_a_gradient(gans, phase, kernel_device, family, request):
+def test_each_phase_leaves_the_same_parameters_without_a_gradient(gans, phase, kernel_device, family, is_real_on_cpu):
     """Adam skips those, but a gradient of zero would shrink its second moment and so lengthen later steps."""
-    is_real_on_cpu = request.config.getoption("--family") and kernel_device.type == "cpu"
     if is_real_on_cpu and "stylegan3" in family and phase == "path length":
         pytest.skip("the authors' CPU reference gives the last bias zeros, where their GPU code gives it none")
     plain, fast, data = gans()

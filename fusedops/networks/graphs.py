@@ -24,6 +24,8 @@ MEMORY_SHARE = 0.1  # Of the device's memory, for all its graphs together. It is
 MAX_BATCH = 16  # Without a gradient. Past this the GPU is the limit, and not Python.
 _FIRST_PATIENCE = 3
 _MAX_SIGNATURES = 64  # That are being counted, for each network.
+_PAUSE = 1000  # Calls of a role that get no graph after one that was too large. R1 comes again within about 100.
+_FAILED, _TOO_LARGE = -1, -2  # In place of a signature's count.
 
 Body = Callable[[], Any]  # Returns the tensors that it takes as inputs, which it has made itself, and its result.
 
@@ -34,6 +36,10 @@ class Role(enum.Enum):
     MAIN = enum.auto()
     JUDGE = enum.auto()  # A discriminator that is not being trained.
     SMALL = enum.auto()  # A mapping, or the augmentation.
+
+
+class _PastTheBound(str):
+    """The reason why a call has no graph, if that is its size."""
 
 
 class _Stage(NamedTuple):
@@ -60,6 +66,7 @@ class _Device:
         self.last_replay = torch.cuda.Event()
         self.patience = _FIRST_PATIENCE  # The call that is captured. It doubles whenever graphs are given up.
         self.trains = False  # Whether a backward pass has been captured.
+        self.pauses = dict.fromkeys(Role, 0)  # The calls that must pass before the next capture.
 
     def count(self) -> int:
         return sum(map(len, self.graphs.values()))
@@ -77,10 +84,16 @@ class _Device:
         if self.count() < before:
             self.patience *= 2
 
+    def vacate(self, roles: Sequence[Role]) -> None:
+        """Let other tensors have the memory of these pools, which torch allows only once its cache is emptied."""
+        if any(role in self.pools for role in roles):
+            self.release(roles)
+            torch.cuda.empty_cache()
+
 
 lock = threading.RLock()  # For every function below that has no `with lock` of its own.
 _devices: dict[int, _Device] = {}
-# How often each signature has come. It is negative after a capture that failed.
+# How often each signature has come, or why its capture failed.
 _sightings: weakref.WeakKeyDictionary[nn.Module, dict[Any, int]] = weakref.WeakKeyDictionary()
 
 
@@ -96,12 +109,10 @@ def can_replay_on(x: Tensor) -> bool:
 
 def make_room_for_training() -> None:
     """Give up the graphs that were captured before it was known how much memory training needs."""
-    large = (Role.MAIN, Role.JUDGE)
     for device in _devices.values():
-        if not device.trains and any(role in device.pools for role in large) and not _compat.is_capturing():
+        if not device.trains and not _compat.is_capturing():
             with lock:
-                device.release(large)
-                torch.cuda.empty_cache()  # Only then can other tensors have a pool's memory.
+                device.vacate([Role.MAIN, Role.JUDGE])
 
 
 def find(network: nn.Module, key: Any) -> Recording | None:
@@ -164,7 +175,7 @@ def keep(
             if trains and not device.trains:
                 device.trains, device.patience = True, _FIRST_PATIENCE
             return None
-        failure = f"it would keep more than {share:.0%} of the GPU's memory"
+        failure = _PastTheBound(f"it would keep more than {share:.0%} of the GPU's memory")
         del recording
     device.release([role])
     torch.cuda.empty_cache()
@@ -172,7 +183,12 @@ def keep(
 
 
 def count_call(
-    network: nn.Module, key: Any, capture_it: Callable[[], str | None], is_ready: bool = True, trains: bool = False
+    network: nn.Module,
+    key: Any,
+    role: Role,
+    capture_it: Callable[[], str | None],
+    is_ready: bool = True,
+    trains: bool = False,
 ) -> None:
     """For a call that has no graph. `capture_it` is called once the key has come often enough, and again only if its
     graph has been given up."""
@@ -181,12 +197,18 @@ def count_call(
         seen.clear()
     count = seen.get(key, 0)
     seen[key] = count + (count >= 0)
+    device.pauses[role] = max(device.pauses[role] - 1, 0)
     # Once the pools hold a backward pass, another that runs without a graph needs its memory on top of theirs.
     head_start = _FIRST_PATIENCE if trains and device.trains else 1
-    if is_ready and count >= 0 and count + head_start >= device.patience:
+    if is_ready and count >= 0 and count + head_start >= device.patience and not device.pauses[role]:
         failure = capture_it()
-        seen[key] = -1 if failure else 0
+        is_too_large = trains and isinstance(failure, _PastTheBound)
+        seen[key] = _TOO_LARGE if is_too_large else _FAILED if failure else 0
         log.note(type(network).forward, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
+    if seen[key] == _TOO_LARGE:
+        # This call would need its memory on top of its role's pool. At such sizes the GPU is the limit, and not Python.
+        device.vacate([role])
+        device.pauses[role] = _PAUSE
 
 
 def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[Any, dict[str, Any]]) -> Any:
@@ -208,5 +230,5 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
 
     result = run(network, *given[0], **given[1])  # This lets cuDNN choose its kernels, which it cannot in a capture.
     with lock:
-        count_call(network, signature.key, lambda: keep(network, signature.key, role, lambda: [body]))
+        count_call(network, signature.key, role, lambda: keep(network, signature.key, role, lambda: [body]))
     return result

@@ -221,7 +221,8 @@ def call(network: nn.Module, role: Role, run: Callable[..., Any], given: tuple[A
         recording = first_of_all()
         if recording is None:
             is_ready = bool(known.paths) or not known.is_regular
-            graphs.count_call(network, key, lambda: _capture(network, role, key, known, inputs), is_ready, True)
+            capture_it = functools.partial(_capture, network, role, key, known, inputs)
+            graphs.count_call(network, key, role, capture_it, is_ready, True)
             recording = first_of_all()
         if recording is not None:
             visit = _Visit(network, key, known, tensors[0].device)

@@ -137,6 +137,28 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
     assert not any(device.trains for device in graphs._devices.values())
 
 
+def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_its_pool(gans, monkeypatch):
+    plain, fast, data = gans()
+    monkeypatch.setattr(graphs, "_PAUSE", 12)
+    device = graphs._device()
+
+    def has_pool_after(phases):
+        for phase in phases:
+            assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
+        return graphs.Role.MAIN in device.pools
+
+    assert has_pool_after(["R1", *["generator"] * 4])
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs, "MEMORY_SHARE", 1e-9)
+        assert not has_pool_after(["R1"])
+    for _ in range(2):
+        assert not has_pool_after(["generator"] * 8)
+        assert not has_pool_after(["R1"])
+    assert graphs.Role.JUDGE in device.pools
+    assert has_pool_after(["generator"] * 14)  # R1 has stopped coming.
+    assert not has_pool_after(["R1"])
+
+
 def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
     _, fast, data = gans()
     for phase in [*PHASES, *["generator"] * 2, *PHASES]:

@@ -206,7 +206,7 @@ def count_call(
         seen[key] = _TOO_LARGE if is_too_large else _FAILED if failure else 0
         log.note(type(network).forward, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
     if seen[key] == _TOO_LARGE:
-        # This call would need its memory on top of its role's pool. At such sizes the GPU is the limit, and not Python.
+        # On top of its role's pool, this call's memory could exceed the peak of the author's code.
         device.vacate([role])
         device.pauses[role] = _PAUSE
 

@@ -17,17 +17,17 @@ fusedops.__path__.insert(0, str(ROOT / "fusedops"))
 importlib.import_module("fusedops.toolchain")
 del fusedops.__path__[0]
 
+from fusedops._settings import PURE, SettingError  # noqa: E402
 from fusedops.toolchain.errors import BuildError  # noqa: E402
-from fusedops.toolchain.toolkit import PURE_SWITCH  # noqa: E402
 
 DEVELOPMENT_SWITCH = "FUSEDOPS_DEVELOPMENT"
 
 
 def is_pure() -> bool:
-    value = os.environ.get(PURE_SWITCH, "")
-    if value not in ("", "0", "1"):
-        raise BuildError(f"{PURE_SWITCH} is {value!r}.", "set it to 1 for the pure-Python wheel, or unset it.")
-    return value == "1"
+    try:
+        return PURE.is_on()
+    except SettingError as error:
+        raise BuildError(str(error), "set it to 1 for the pure-Python wheel, or unset it.") from None
 
 
 def version() -> str:

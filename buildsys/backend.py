@@ -16,7 +16,7 @@ from setuptools.build_meta import build_wheel as build_wheel
 from setuptools.build_meta import prepare_metadata_for_build_editable as prepare_metadata_for_build_editable
 from setuptools.build_meta import prepare_metadata_for_build_wheel as prepare_metadata_for_build_wheel
 
-from buildsys import PURE_SWITCH, found_torch, is_pure
+from buildsys import PURE, found_torch, is_pure
 from fusedops.toolchain import toolkit
 
 
@@ -25,7 +25,7 @@ def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:
 
 
 def build_sdist(sdist_directory: str, config_settings: Any = None) -> str:
-    with mock.patch.dict(os.environ, {PURE_SWITCH: "1"}):
+    with mock.patch.dict(os.environ, {PURE.name: "1"}):
         return str(build_meta.build_sdist(sdist_directory, config_settings))
 
 

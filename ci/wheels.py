@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from buildsys import DEVELOPMENT_SWITCH, PURE_SWITCH, ROOT, objects
+from buildsys import DEVELOPMENT_SWITCH, ROOT, objects
 from ci import container, environments
 from ci.environments import python_of
+from fusedops import _settings
 from fusedops.toolchain import cache, compilers
 from fusedops.toolchain.commands import run, step
 from fusedops.toolchain.errors import BuildError
@@ -44,7 +45,7 @@ def _build_sdist(scratch: Path) -> Path:
 
 
 def _build_here(sdist: Path, target: Target | None, scratch: Path, development: bool = False) -> Path:
-    variables = compilers.prepare(target) if target else {PURE_SWITCH: "1"}
+    variables = compilers.prepare(target) if target else {_settings.PURE.name: "1"}
     if target:
         variables["VIRTUAL_ENV"] = str(environments.torch_environment("current"))  # The build finds torch there.
     variables[objects.VARIABLE] = os.environ.get(objects.VARIABLE, str(cache.cache_root() / "objects"))

@@ -12,6 +12,7 @@ TYPE_CHECKING = False  # Importing typing would take longer than the rest of the
 if TYPE_CHECKING:
     from fusedops import nn as nn
     from fusedops import optim as optim
+    from fusedops._settings import as_written as as_written
     from fusedops.dropin import activate as activate
     from fusedops.dropin.acceleration import accelerate as accelerate
     from fusedops.ops.bias_act import bias_act as bias_act
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "accelerate": "dropin.acceleration",
     "activate": "dropin",
+    "as_written": "_settings",
     "bias_act": "ops.bias_act",
     "conv2d_resample": "ops.conv2d_resample",
     "downsample2d": "ops.filters",

@@ -22,11 +22,12 @@ EVERYTHING = {
     "toolchain",
     "fusedops",
 }
-# What each part of the project may import, beside itself and the standard library.
+# What each part of the project may import, beside itself, `_settings` and the standard library.
 ALLOWED = {
     "toolchain": set(),
     "prebuilt": set(),
     "builder": {"toolchain", "prebuilt"},
+    "_settings": set(),
     "_versions": set(),
     "_build_info": set(),
     "_compat": {"torch", "_versions"},
@@ -64,7 +65,13 @@ def test_each_part_imports_only_what_it_may():
     broken = []
     for file in [*ROOT.glob("fusedops/**/*.py"), *ROOT.glob("buildsys/*.py")]:
         part = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
-        allowed = {part, *ALLOWED[part], *sys.stdlib_module_names, *(REPAIRED if "repairs" in file.parts else ())}
+        allowed = {
+            part,
+            "_settings",
+            *ALLOWED[part],
+            *sys.stdlib_module_names,
+            *(REPAIRED if "repairs" in file.parts else ()),
+        }
         broken += [f"{file.relative_to(ROOT)} imports {name}" for name in imports_of(file) if name not in allowed]
     assert broken == []
 

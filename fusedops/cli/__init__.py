@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import Sequence
 
-from fusedops import __version__
+from fusedops import __version__, _settings
 
 _COMMANDS = {
     "run": "run a script, module or launcher with the drop-in active",
@@ -29,4 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     # Only the first word is ours to parse: what follows `run` belongs to the user's program.
     command = parser.parse_args(arguments[:1]).command
+    try:
+        _settings.check_switches()
+    except _settings.SettingError as error:
+        parser.error(str(error))
     return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))

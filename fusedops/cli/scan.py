@@ -15,9 +15,9 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator
 
+from fusedops._settings import NO_REPAIRS
 from fusedops.cli._output import show
 from fusedops.diagnosis.survey import survey
-from fusedops.dropin import repairs
 
 
 def _place(entry: dict[str, Any]) -> str:
@@ -45,7 +45,7 @@ def _lines(report: dict[str, list[dict[str, Any]]], root: Path) -> Iterator[str]
 
     yield "Repairs:" if report["repairs"] else "No repair applies."
     for entry in report["repairs"]:
-        yield f"  {entry['name']:22} {'applies' if entry['enabled'] else f'switched off by {repairs.SWITCH}'}"
+        yield f"  {entry['name']:22} {'applies' if entry['enabled'] else f'switched off by {NO_REPAIRS.name}'}"
 
     yield "Removed names:" if report["removed_names"] else "No removed name is used."
     for entry in sorted(report["removed_names"], key=lambda entry: entry["repaired"]):

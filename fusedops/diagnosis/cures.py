@@ -13,8 +13,9 @@ import sys
 from typing import Any, NamedTuple, Sequence
 
 from fusedops import __version__
+from fusedops._settings import DEBIAN_MIRROR
 from fusedops._versions import parse_version
-from fusedops.toolchain import architectures, debian
+from fusedops.toolchain import architectures
 from fusedops.toolchain.lines import LINES, Line
 
 _PURE = "pure"
@@ -110,7 +111,7 @@ def _build_line(facts: dict[str, Any], line: Line) -> str:
     if not line.nvcc_package and parse_version(system["nvcc"] or "") != line.release:
         if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
             return _build(facts, line.name, "--container")
-        first = f"# Its nvcc is Debian's. On another distribution, first set {debian.MIRROR} to a Debian mirror.\n"
+        first = f"# Its nvcc is Debian's. On another distribution, first set {DEBIAN_MIRROR.name} to a Debian mirror.\n"
     if _is_windows(facts):
         return first + _build_for_windows(_own_python(facts), line.name, facts["wheel"]["installed"])
     return first + _build(facts, line.name)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from typing import Any, Iterator
 
-from fusedops.dropin import acceleration
-from fusedops.networks import digests, switch
+from fusedops._settings import why_not_accelerated
+from fusedops.networks import digests
 
 
 def methods_in(tree: ast.AST) -> Iterator[dict[str, Any]]:
@@ -16,7 +16,8 @@ def methods_in(tree: ast.AST) -> Iterator[dict[str, Any]]:
     for name, node, form in found if forms else ():
         if name == "Generator.forward" and not any(other.startswith("rosinality") for other in forms):
             continue  # NVIDIA's only calls the mapping and the synthesis, so it may be anything.
-        reason = "it differs from every version that fusedops knows" if form is None else ""
-        reason = reason or ("" if acceleration.is_on() else f"{acceleration.SWITCH} is off")
-        reason = reason or (switch.IS_OFF if switch.is_needed_for(form or "") and not switch.is_on() else "")
+        if form is None:
+            reason = "it differs from every version that fusedops knows"
+        else:
+            reason = why_not_accelerated(digests.is_for_training(form)) or ""
         yield {"name": name, "line": node.lineno, "accelerated": not reason, "reason": reason}

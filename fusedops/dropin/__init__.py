@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from fusedops._settings import check_switches
 from fusedops.dropin import apex_finder, imports
 
 TYPE_CHECKING = False
@@ -127,6 +128,7 @@ def pass_to_children() -> None:
 
 def activate() -> None:
     """Serve known extensions, speed up known networks and make the additive repairs, here and in child processes."""
+    check_switches()
     pass_to_children()
     imports.attempt("its repairs", _start_repairs)
     install_hooks()

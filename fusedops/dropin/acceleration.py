@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from fusedops import _settings
 from fusedops.dropin import imports
 
 TYPE_CHECKING = False
@@ -15,14 +16,9 @@ if TYPE_CHECKING:
 
     Network = TypeVar("Network")
 
-SWITCH = "FUSEDOPS_ACCELERATE"
 # A file of the known families has one of these names before its first class. Any other costs nothing more.
 _SIGNS = ("modulated_conv2d", "bias_act", "fused_leaky_relu", "grid_sample_gradfix")
 _watching = False
-
-
-def is_on() -> bool:
-    return os.environ.get(SWITCH, "").strip().lower() not in ("0", "off", "no", "false")
 
 
 def has_changed_kernels(folder: Path) -> bool:
@@ -30,7 +26,7 @@ def has_changed_kernels(folder: Path) -> bool:
     from fusedops.dropin import sources
 
     verdicts = [
-        not sources.differences(extension, files) or extension.name in sources.trusted()
+        not sources.differences(extension, files) or extension.name in _settings.TRUST.words()
         for extension in sources.EXTENSIONS
         for files in [[folder / name for name in extension.sources]]
         if not extension.package and all(map(os.path.isfile, files))
@@ -55,7 +51,7 @@ def _consider(kind: type) -> None:
 def watch_classes(torch: ModuleType) -> None:
     """For torch. A pickle's network is defined by `exec`, which no import hook would see."""
     global _watching
-    if _watching or not is_on() or torch.__name__ != "torch":
+    if _watching or not _settings.ACCELERATE.is_on() or torch.__name__ != "torch":
         return
     _watching, base = True, torch.nn.Module
     earlier = vars(base).get("__init_subclass__")
@@ -80,6 +76,7 @@ def accelerate(network: Network) -> Network:
 
     if not isinstance(network, torch.nn.Module):
         raise TypeError(f"accelerate needs a torch.nn.Module, got {type(network).__name__}. Pass the generator itself.")
-    if is_on():
+    _settings.check_switches()
+    if _settings.ACCELERATE.is_on():
         _patching().include(network)
     return network

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from fusedops._settings import repairs_switched_off
 from fusedops.dropin import imports
 
 TYPE_CHECKING = False
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-SWITCH = "FUSEDOPS_NO_REPAIRS"
 # Under apex's name for each module: the file of apex_package/ whose `__all__` it has, and its own submodules.
 _TREE = {
     "amp": ("amp", "_amp_state amp frontend handle"),
@@ -40,12 +40,8 @@ for _name, (_file, _children) in _TREE.items():
 _METADATA = "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: fusedops, standing in for NVIDIA's apex\n"
 
 
-def switched_off() -> list[str]:
-    return os.environ.get(SWITCH, "").lower().replace(",", " ").replace(";", " ").split()
-
-
 def is_on() -> bool:
-    return not {"apex", "all", "1"} & set(switched_off())
+    return not {"apex", "all"} & set(repairs_switched_off())
 
 
 def is_ours(spec: ModuleSpec | None) -> bool:

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import BinaryIO, Iterator
 
+from fusedops._settings import TRUST
 from fusedops.dropin import sources
 
 # These bound the work in a process that has nothing to do with us. A folder may hold a data set.
@@ -28,7 +29,7 @@ def _holds_sources(folder: Path) -> bool:
     for extension in sources.EXTENSIONS:
         files = [folder / name for name in extension.sources]
         if os.path.isfile(files[0]) and (
-            sources.differences(extension, files) == [] or extension.name in sources.trusted()
+            sources.differences(extension, files) == [] or extension.name in TRUST.words()
         ):
             return True
     return False

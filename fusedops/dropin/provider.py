@@ -8,8 +8,9 @@ import sys
 from types import ModuleType
 
 from fusedops import prebuilt
+from fusedops._settings import TRUST
 from fusedops.dropin import imports, repairs
-from fusedops.dropin.sources import Extension, differences, find_extension, trusted
+from fusedops.dropin.sources import Extension, differences, find_extension
 from fusedops.prebuilt.installed import ADVICE
 
 
@@ -29,9 +30,9 @@ def answer(request: prebuilt.Request) -> prebuilt.Offer | prebuilt.Refusal | Non
     found = None if extension is None else differences(extension, request.sources)
     if extension is None or found is None or not (request.options or {}).get("is_python_module", True):
         return None
-    if not found or extension.name in trusted():
+    if not found or extension.name in TRUST.words():
         return prebuilt.Offer(functools.partial(_load, extension), found)
-    names = ",".join([*trusted(), extension.name])
+    names = ",".join([*TRUST.words(), extension.name])
     return prebuilt.Refusal(
         found, f"{ADVICE} If the change does not alter what it computes, set FUSEDOPS_TRUST={names} to use ours."
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple, Sequence
@@ -115,11 +114,6 @@ def digest(content: bytes) -> str:
 
 def find_extension(name: str) -> Extension | None:
     return next((extension for extension in EXTENSIONS if extension.name == name), None)
-
-
-def trusted() -> list[str]:
-    """The extensions that the user wants served whatever their sources say."""
-    return re.findall(r"[^\s,;]+", os.environ.get("FUSEDOPS_TRUST", "").lower())
 
 
 def differences(extension: Extension, sources: Sequence[Path]) -> list[str] | None:

@@ -21,6 +21,10 @@ KNOWN = _read_table()  # For the name and digest of a method or function, its fo
 NAMES = {name for name, _ in KNOWN}
 
 
+def is_for_training(form: str) -> bool:
+    return form.startswith(("discriminator.", "training."))
+
+
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and type(node.value).__name__ in ("Str", "Constant")
 

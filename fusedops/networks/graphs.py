@@ -15,7 +15,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from fusedops import _compat
+from fusedops import _compat, _settings
 from fusedops.networks import capture, log, signatures
 from fusedops.networks.signatures import mapped, tensors_in
 
@@ -104,7 +104,7 @@ def _device() -> _Device:
 
 def can_replay_on(x: Tensor) -> bool:
     is_current = x.is_cuda and x.get_device() == _compat.current_device()
-    return capture.IS_SUPPORTED and is_current and not _compat.is_capturing()
+    return _settings.GRAPHS.is_on() and capture.IS_SUPPORTED and is_current and not _compat.is_capturing()
 
 
 def make_room_for_training() -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Any
 
-IS_ON = os.environ.get("FUSEDOPS_LOG", "0") not in ("", "0")
+from fusedops._settings import LOG
+
 _said: set[str] = set()
 
 
 def note(function: Any, what: str) -> None:
-    if not IS_ON:
+    if not LOG.is_on():
         return
     module = "a pickle" if function.__module__.startswith("_imported_module_") else function.__module__
     line = f"fusedops: {function.__qualname__} of {module} {what}."

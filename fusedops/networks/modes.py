@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._compat import TORCH_VERSION
-from fusedops.networks import switch
+from fusedops._settings import why_not_accelerated
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training.convolution import Rules
 
@@ -52,9 +52,9 @@ def kept(tensor: Any) -> Any:
 
 
 def training_obstacle() -> str | None:
-    if not switch.is_on():
-        return switch.IS_OFF
-    return None if TORCH_VERSION >= (2, 0) else "training is accelerated only from torch 2.0"
+    if TORCH_VERSION < (2, 0):
+        return "training is accelerated only from torch 2.0"
+    return why_not_accelerated(is_training=True)
 
 
 def may_split(network: nn.Module, options: dict[str, Any], x: Tensor) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._compat import is_autocasting, is_dynamo_tracing
+from fusedops._settings import LOG, why_not_accelerated
 from fusedops.networks import (
     augmentation,
     dense,
@@ -28,7 +29,6 @@ from fusedops.networks import (
     rosinality,
     stylegan2,
     stylegan3,
-    switch,
     training_graphs,
 )
 from fusedops.networks.flow import AsWritten
@@ -69,7 +69,7 @@ def _is_trained(module: Any) -> bool:
 def _obstacle(function: Any, form: str, tensors: list[Tensor], learns: bool) -> str | None:
     if not tensors or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
         return "its inputs are not plain tensors"
-    if (learns or switch.is_needed_for(form)) and modes.training_obstacle():
+    if (learns or digests.is_for_training(form)) and modes.training_obstacle():
         return f"{'a gradient is needed' if learns else 'it is for training'}, and {modes.training_obstacle()}"
     way, reason, _ = route(tensors[:1])
     if way is not Way.KERNEL:
@@ -115,7 +115,7 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
     # A method belongs to its module, and a convolution's function to its weight.
     is_method = bool(arguments) and isinstance(arguments[0], nn.Module)
     owner: Any = arguments[0] if is_method else options.get("weight", options.get("w", (*arguments, None, None)[1]))
-    if not (_everywhere or id(owner) in recognition.included):
+    if why_not_accelerated() or not (_everywhere or id(owner) in recognition.included):
         return flow.OTHER_ARGUMENTS
     tensors = tensors_in((arguments, options))
     learns = torch.is_grad_enabled() and (needs_gradient(tensors) or (is_method and _is_trained(owner)))
@@ -131,7 +131,7 @@ def _attempt(function: Any, form: str, arguments: tuple[Any, ...], options: dict
         splits = modes.may_split(owner, options, tensors[0]) if is_network else modes.current().rules.splits
         with modes.within(modes.Mode(learns, Rules(splits, modes.gradfix_in(recognition.identify(function)[1])))):
             result = _fused(function, form, arguments, options)
-    if log.IS_ON:
+    if LOG.is_on():
         verdict = f"runs as written: {result}" if isinstance(result, AsWritten) else "is accelerated"
         log.note(recognition.unwrapped(function), verdict)
     return result

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import enum
-import os
 import warnings
 from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from fusedops import _compat, _native
+from fusedops import _compat, _native, _settings
 from fusedops.ops.arguments import ArgumentError
+
+_settings.check_switches()
 
 
 class Way(enum.Enum):
@@ -92,7 +93,7 @@ def route(
 def report(taken: Route) -> Way:
     """Say, once for each reason, that a tensor on an NVIDIA GPU is taking the slow way. Returns the way."""
     if taken.is_fallback:
-        if os.environ.get("FUSEDOPS_STRICT", "0") not in ("", "0"):
+        if _settings.STRICT.is_on():
             raise RuntimeError(
                 f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {taken.reason}"
             )

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Callable, Iterator
 
+from fusedops._settings import CACHE
 from fusedops.toolchain.commands import step
 from fusedops.toolchain.errors import BuildError
 
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusedops"
-    return Path(os.environ.get("FUSEDOPS_CACHE") or default).absolute()
+    return Path(CACHE.text() or default).absolute()
 
 
 @contextmanager

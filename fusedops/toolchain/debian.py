@@ -13,9 +13,9 @@ import urllib.request
 from pathlib import Path
 from typing import IO
 
+from fusedops._settings import DEBIAN_MIRROR
 from fusedops.toolchain.errors import BuildError
 
-MIRROR = "FUSEDOPS_DEBIAN_MIRROR"
 _FILE = "pool/non-free/n/nvidia-cuda-toolkit/{}_11.8.89~11.8.0-5~deb12u1_amd64.deb"
 PACKAGES = {
     "nvidia-cuda-toolkit": "d1156026e704fe0368b6295db06224ed00a727966fb13454f34e3f3102db0457",
@@ -38,8 +38,8 @@ INCLUDES += "-I$(TOP)/include" $(_SPACE_)
 
 def mirrors() -> list[str]:
     """The one that the user names, or else those that this system's apt uses."""
-    if os.environ.get(MIRROR):
-        return [os.environ[MIRROR].strip().rstrip("/")]
+    if DEBIAN_MIRROR.text():
+        return [DEBIAN_MIRROR.text().strip().rstrip("/")]
     command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
     listed = (
         subprocess.run(command, capture_output=True, text=True, check=False).stdout if shutil.which("apt-get") else ""
@@ -48,7 +48,7 @@ def mirrors() -> list[str]:
 
 
 def _download(name: str, file: IO[bytes]) -> None:
-    cause = f"this system has no Debian mirror, and {MIRROR} is not set"
+    cause = f"this system has no Debian mirror, and {DEBIAN_MIRROR.name} is not set"
     for mirror in mirrors():
         url, hashed = f"{mirror}/{_FILE.format(name)}", hashlib.sha256()
         file.seek(0)
@@ -64,7 +64,8 @@ def _download(name: str, file: IO[bytes]) -> None:
             cause = f"{url} could not be read ({error})"
     raise BuildError(
         f"nvcc 11.8 comes from Debian's packages, and {cause}.",
-        f"set {MIRROR} to a mirror's URL that ends in /debian, point CUDA_HOME at CUDA 11.8, or add --container.",
+        f"set {DEBIAN_MIRROR.name} to a mirror's URL that ends in /debian, point CUDA_HOME at CUDA 11.8, "
+        "or add --container.",
     )
 
 

@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from fusedops._settings import PURE
 from fusedops.toolchain import architectures, lines
 from fusedops.toolchain.errors import BuildError
 
-PURE_SWITCH = "FUSEDOPS_PURE"
 DEFAULT_HOME = Path("/usr/local/cuda")
 _MANAGED = "run `python ci/build_wheel.py LINE`, which brings its own toolchain"
 FOR_WINDOWS = "on Linux or in WSL, run `python3 ci/build_wheel.py LINE --platform windows-x64`, and install that wheel."
@@ -44,7 +44,7 @@ def _run(*command: str | Path, cwd: str | None = None) -> tuple[bool, str]:
 
 
 def _locate_nvcc() -> Path:
-    cure = f"set CUDA_HOME to a CUDA toolkit; or {_MANAGED}; or set {PURE_SWITCH}=1 for a wheel without kernels."
+    cure = f"set CUDA_HOME to a CUDA toolkit; or {_MANAGED}; or set {PURE.name}=1 for a wheel without kernels."
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if os.environ.get(variable):
             folder = Path(os.environ[variable]) / "bin"

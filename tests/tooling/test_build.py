@@ -151,7 +151,7 @@ def test_debians_package_is_checked_and_laid_out_as_a_toolkit(tmp_path, monkeypa
     package = tmp_path / debian._FILE.format("tiny")
     package.parent.mkdir(parents=True)
     subprocess.run(["ar", "r", package, "debian-binary", "data.tar.xz"], cwd=tmp_path, check=True)
-    monkeypatch.setenv(debian.MIRROR, tmp_path.as_uri() + "/")
+    monkeypatch.setenv("FUSEDOPS_DEBIAN_MIRROR", tmp_path.as_uri() + "/")
     monkeypatch.setattr(debian, "PACKAGES", {"tiny": "0" * 64})
     with pytest.raises(BuildError, match="expected checksum"):
         debian.install_cuda(tmp_path / "refused")

@@ -11,8 +11,8 @@ import warnings
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
+from fusedops._settings import NO_REPAIRS, repairs_switched_off
 from fusedops.dropin import imports
-from fusedops.dropin.apex_finder import SWITCH, switched_off
 from fusedops.dropin.repairs import behaviour, checkout, checkpoints, removed, restoring
 
 
@@ -55,12 +55,12 @@ _started: set[bool] = set()  # The values of `known` that `start` has had.
 
 
 def enabled() -> list[Repair]:
-    off = switched_off()
+    off = repairs_switched_off()
     names = [*(repair.name for repair in REPAIRS), "apex"]
     for word in off:
-        if word not in (*names, "all", "1", "0"):
-            warnings.warn(f"{SWITCH} has {word!r}. Use all, or any of: {', '.join(names)}.", stacklevel=2)
-    return [] if {"all", "1"} & set(off) else [repair for repair in REPAIRS if repair.name not in off]
+        if word not in (*names, "all"):
+            warnings.warn(f"{NO_REPAIRS.name} has {word!r}. Use all, or any of: {', '.join(names)}.", stacklevel=2)
+    return [] if "all" in off else [repair for repair in REPAIRS if repair.name not in off]
 
 
 def _apply(repair: Repair, module: ModuleType) -> None:

@@ -16,12 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from families import DEVICE, load_sides
+from families import DEVICE, load_sides, running
 from generation import show
 from torch import Tensor
 from torch.nn import functional
-
-import fusedops
 
 INTERVALS = {"Gmain": 1, "Greg": 4, "Dmain": 1, "Dreg": 16}
 STRETCHES = 4  # Of a run. The losses are averaged over each.
@@ -41,7 +39,7 @@ def distance(first: Tensor, second: Tensor) -> float:
     return float((a.mean(0) - b.mean(0)).square().sum() + spread_a.trace() + spread_b.trace() - 2 * overlap)
 
 
-def train(reals: Tensor, seed: int, is_accelerated: bool, options: argparse.Namespace) -> dict[str, float]:
+def train(reals: Tensor, seed: int, options: argparse.Namespace) -> dict[str, float]:
     networks, losses = map(importlib.import_module, ("training.networks_stylegan2", "training.loss"))
     torch.manual_seed(seed)
     shared: dict[str, Any] = {"img_resolution": options.pixels, "img_channels": 1, "c_dim": 0}
@@ -49,8 +47,6 @@ def train(reals: Tensor, seed: int, is_accelerated: bool, options: argparse.Name
     own = {"mapping_kwargs": {"num_layers": 2}, "fused_modconv_default": "inference_only"}
     G = networks.Generator(z_dim=LATENT, w_dim=LATENT, **own, **shared).to(DEVICE)
     parts, average = {"G": G, "D": networks.Discriminator(**shared).to(DEVICE)}, copy.deepcopy(G).eval()
-    for part in parts.values() if is_accelerated else ():
-        fusedops.accelerate(part)
     loss = losses.StyleGAN2Loss(DEVICE, **parts, r1_gamma=0.1, pl_weight=2, pl_no_weight_grad=True)
     optimizers = {name: torch.optim.Adam(part.parameters(), 0.0025, (0.0, 0.99)) for name, part in parts.items()}
     labels, curves = torch.zeros(options.batch, 0, device=DEVICE), []
@@ -87,8 +83,11 @@ def prepare(checkout: str, jobs: int) -> None:
 def train_both(seed: int, options: argparse.Namespace) -> list[dict[str, float]]:
     """As written, and then accelerated."""
     prepare(options.checkout, options.jobs)
-    reals = digits(options.pixels)
-    return [train(reals, seed, is_accelerated, options) for is_accelerated in (False, True)]
+    reals, rows = digits(options.pixels), []
+    for side in ("ops", "accelerated"):
+        with running(side):
+            rows.append(train(reals, seed, options))
+    return rows
 
 
 def compare(written: list[float], accelerated: list[float]) -> dict[str, float]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import statistics
 import sys
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, ContextManager, NamedTuple
 from unittest import mock
 
 import torch
@@ -58,12 +59,11 @@ def _load_plugins(family: str) -> dict[str, Any]:
 
 
 def load_sides(checkout: str, family: str, alone: bool) -> dict[str, dict[str, Any]]:
-    """The repository's own plugins, unless `alone`, and ours. No network is accelerated until it is asked for."""
+    """The repository's own plugins, unless `alone`, and ours. The drop-in is then active: see `running`."""
     sys.path.insert(0, checkout)
     repairs.start()
     sides = {} if alone else {"own": _load_plugins(family)}
-    with mock.patch.dict(os.environ, FUSEDOPS_ACCELERATE="0"):
-        fusedops.activate()
+    fusedops.activate()
     sides["fusedops"] = _load_plugins(family)
     if family != "rosinality":  # As their training scripts do.
         vars(importlib.import_module("torch_utils.ops.conv2d_gradfix"))["enabled"] = True
@@ -73,6 +73,19 @@ def load_sides(checkout: str, family: str, alone: bool) -> dict[str, dict[str, A
 def use_plugins(family: str, plugins: dict[str, Any]) -> None:
     for name, plugin in plugins.items():
         setattr(sys.modules[name], WRAPPERS[family][name], plugin)
+
+
+def running(side: str) -> ContextManager[Any]:
+    """How networks run on the side `own`, `ops`, `accelerated` or `no-graphs`."""
+    if side == "no-graphs":
+        return mock.patch.dict(os.environ, FUSEDOPS_GRAPHS="0")
+    return contextlib.nullcontext() if side == "accelerated" else fusedops.as_written()
+
+
+def graphs_megabytes() -> float:
+    """torch counts their pools as reserved, and not as allocated."""
+    segments = torch.cuda.memory_snapshot() if DEVICE.type == "cuda" else []
+    return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] != (0, 0)) / 1e6
 
 
 def build(family: str, pixels: int, for_training: bool = False) -> Networks:

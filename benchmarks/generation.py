@@ -11,15 +11,13 @@ import contextlib
 import functools
 import gc
 import json
-from typing import Any, Callable, Iterator
-from unittest import mock
+from typing import Any, Callable
 
 import torch
-from families import DEVICE, WRAPPERS, Networks, build, load_sides, milliseconds, use_plugins
+from families import DEVICE, WRAPPERS, Networks, build, graphs_megabytes, load_sides, milliseconds, running, use_plugins
 from torch import Tensor
 
 import fusedops
-from fusedops.networks import graphs, recognition
 
 
 def prepare(family: str, pixels: int) -> Networks:
@@ -45,15 +43,6 @@ def captured(run: Callable[[], Any]) -> Callable[[], Any]:
     return graph.replay
 
 
-@contextlib.contextmanager
-def accelerated(networks: Networks) -> Iterator[None]:
-    """Afterwards the network runs as written again."""
-    with mock.patch.dict(recognition.included), mock.patch.object(graphs, "_devices", {}):
-        for part in networks.parts:
-            fusedops.accelerate(part)
-        yield
-
-
 def list_kernels(run: Callable[[], Any]) -> None:
     with torch.profiler.profile() as profile:
         milliseconds(run, 1, 0)
@@ -69,30 +58,31 @@ def print_kernels(profile: torch.profiler.profile) -> None:
 def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
     run, row = functools.partial(networks.generate, z), {}
 
-    def figures(side: str, warm_ups: int = 1) -> None:
-        row[f"{side} first call"] = milliseconds(run, 1, 0)
-        row[f"{side} MB"] = peak_megabytes(run)
-        row[side] = milliseconds(run, options.passes, warm_ups)
+    def figures(side: str) -> None:
+        with running(side):
+            row[f"{side} first call"] = milliseconds(run, 1, 0)
+            row[f"{side} MB"] = peak_megabytes(run)
+            row[side] = milliseconds(run, options.passes)
 
     for side, plugins in sides.items():
         use_plugins(options.family, plugins)
         figures("ops" if side == "fusedops" else side)
-    with accelerated(networks):
-        with mock.patch.object(graphs, "MAX_BATCH", 0):
-            figures("without graphs")
-        row["accelerated"] = milliseconds(run, options.passes, 3)
-        row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) // 10**6
-        if options.profile:
-            list_kernels(run)
+    figures("no-graphs")
+    row["accelerated"] = milliseconds(run, options.passes, 30)  # Graphs that have paid are captured again soon.
+    row["graphs' MB"] = graphs_megabytes()
+    if options.profile:
+        list_kernels(run)
+    torch.cuda.empty_cache()  # That frees the graphs.
 
     use_plugins(options.family, next(iter(sides.values())))
-    if "graph" in options.peers:
-        with contextlib.suppress(RuntimeError):  # StyleGAN3 cannot be captured as it is written.
-            row["hand-made graph"] = milliseconds(captured(run), options.passes)
-    if "compile" in options.peers:
-        compiled = torch.compile(run)
-        row["torch.compile first call"] = milliseconds(compiled, 1, 0)
-        row["torch.compile"] = milliseconds(compiled, options.passes)
+    with fusedops.as_written():
+        if "graph" in options.peers:
+            with contextlib.suppress(RuntimeError):  # StyleGAN3 cannot be captured as it is written.
+                row["hand-made graph"] = milliseconds(captured(run), options.passes)
+        if "compile" in options.peers:
+            compiled = torch.compile(run)
+            row["torch.compile first call"] = milliseconds(compiled, 1, 0)
+            row["torch.compile"] = milliseconds(compiled, options.passes)
     return row
 
 
@@ -100,7 +90,7 @@ def errors(networks: Networks, sides: dict[str, Any], family: str, count: int) -
     """In norm over many images, since the error of a single one varies by a factor of three."""
     latents, row = torch.randn(count, 512, device=DEVICE).split(4), {}
     use_plugins(family, next(iter(sides.values())))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with fusedops.as_written(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         want = torch.cat(
             [networks.generate(z, **({} if family == "rosinality" else {"force_fp32": True})) for z in latents]
         )
@@ -110,9 +100,9 @@ def errors(networks: Networks, sides: dict[str, Any], family: str, count: int) -
 
     for side, plugins in sides.items():
         use_plugins(family, plugins)
-        row[f"{'ops' if side == 'fusedops' else side} error"] = error()
-    with accelerated(networks):
-        row["accelerated error"] = error()
+        with fusedops.as_written():
+            row[f"{'ops' if side == 'fusedops' else side} error"] = error()
+    row["accelerated error"] = error()
     return row
 
 

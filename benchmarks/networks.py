@@ -13,6 +13,8 @@ import torch
 from families import DEVICE, WRAPPERS, Networks, build, load_sides, milliseconds, use_plugins
 from torch import Tensor
 
+import fusedops
+
 _LOSS_DIVISOR = 1024  # A mean over millions of pixels would leave gradients too small for float16.
 
 
@@ -77,4 +79,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with fusedops.as_written():
+        main()

@@ -17,13 +17,10 @@ import time
 from typing import Any, Iterator
 
 import torch
-from families import WRAPPERS, load_sides, use_plugins
+from families import WRAPPERS, graphs_megabytes, load_sides, running, use_plugins
 from generation import print_kernels, show
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
-
-from fusedops.dropin import acceleration
-from fusedops.networks import graphs
 
 CYCLE = 16  # Iterations, after which the lazy regularisers repeat.
 _loading = [0.0]  # Seconds spent in the data loader.
@@ -34,8 +31,9 @@ def iterations(count: int) -> Iterator[None]:
     torch.cuda.synchronize()
 
 
-def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
-    row = {"MB reserved while warming up": torch.cuda.max_memory_reserved() / 1e6}
+def measure(options: argparse.Namespace, began: float, **case: Any) -> Iterator[None]:
+    row = {"seconds warming up": time.perf_counter() - began}
+    row["MB reserved while warming up"] = torch.cuda.max_memory_reserved() / 1e6
     torch.cuda.reset_peak_memory_stats()
     start, _loading[0], count = time.perf_counter(), 0.0, options.cycles * CYCLE
     yield from iterations(count)
@@ -43,7 +41,7 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
     row["ms of them loading data"] = 1e3 * _loading[0] / count
     row["MB allocated"] = torch.cuda.max_memory_allocated() / 1e6
     row["MB reserved"] = torch.cuda.max_memory_reserved() / 1e6
-    row["graphs' MB"] = sum(device.size() for device in graphs._devices.values()) / 1e6
+    row["graphs' MB"] = graphs_megabytes()
     show(row, **case)
     if options.profile:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -51,25 +49,28 @@ def measure(options: argparse.Namespace, **case: Any) -> Iterator[None]:
         print_kernels(profile)
 
 
-def turns(sides: dict[str, Any], options: argparse.Namespace) -> Iterator[bool | None]:
-    """Yields for each iteration, and True to end the epoch."""
+def turn(side: str, options: argparse.Namespace) -> Iterator[bool | None]:
+    began = time.perf_counter()
+    if side in ("accelerated", "no-graphs") and options.family == "rosinality":  # Reading ahead begins with an epoch.
+        yield True
+    yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    yield from iterations(CYCLE)
+    if side == "accelerated":
+        if side != options.sides[0]:  # R1 is captured at its second call, and only a first side has had that.
+            yield from iterations(CYCLE)
+        yield from iterations(CYCLE // 2)  # R1's check has freed the pools, and the other phases capture again.
+    yield from measure(options, began, side=side, family=options.family)
+
+
+def turns(sides: dict[str, Any], options: argparse.Namespace, setup: contextlib.ExitStack) -> Iterator[bool | None]:
+    """Yields for each iteration, and True to end the epoch. `setup` covers the script's own start."""
+    setup.close()
     for side in options.sides:
         use_plugins(options.family, sides["own" if side == "own" else "fusedops"])
-        if side in ("accelerated", "no-graphs"):
-            acceleration.watch_classes(torch)
-            if options.family == "rosinality":  # Reading ahead begins with an epoch.
-                yield True
-        if side == "no-graphs":
-            vars(graphs).update(can_replay_on=lambda _: False, _devices={})
-        yield from iterations(1)  # A script's first has every phase. cuDNN tries its kernels then, in much memory.
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        yield from iterations(CYCLE)
-        if side == "accelerated":
-            if side != options.sides[0]:  # R1 is captured at its second call, and only a first side has had that.
-                yield from iterations(CYCLE)
-            yield from iterations(CYCLE // 2)  # If R1's capture has replaced a pool, the others capture again.
-        yield from measure(options, side=side, family=options.family)
+        with running(side):
+            yield from turn(side, options)
     sys.exit()
 
 
@@ -107,7 +108,9 @@ def main() -> None:
     parser.add_argument("family", choices=WRAPPERS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     options = parser.parse_args()
-    schedule = turns(load_sides(os.getcwd(), options.family, "own" not in options.sides), options)
+    sides, setup = load_sides(os.getcwd(), options.family, "own" not in options.sides), contextlib.ExitStack()
+    setup.enter_context(running(options.sides[0]))
+    schedule = turns(sides, options, setup)
     (follow_projection if options.command[0] == "projector.py" else follow_training)(schedule)
     sys.argv = options.command
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -11,15 +11,12 @@ import contextlib
 import functools
 import importlib
 from typing import Any
-from unittest import mock
 
 import torch
-from families import DEVICE, WRAPPERS, build, load_sides, milliseconds, use_plugins
-from generation import accelerated, list_kernels, peak_megabytes, show
+from families import DEVICE, WRAPPERS, build, load_sides, milliseconds, running, use_plugins
+from generation import list_kernels, peak_megabytes, show
 from torch import Tensor
 from torch.nn import functional
-
-from fusedops.networks import graphs
 
 SHARES = {"Gmain": 1, "Dmain": 1, "Greg": 1 / 4, "Dreg": 1 / 16}  # Of the iterations, in which each phase runs.
 
@@ -89,11 +86,11 @@ def norm(x: Tensor) -> float:
 
 
 def measure(trainer: Trainer, options: argparse.Namespace, exact: dict[str, Tensor]) -> dict[str, float]:
-    row = {phase: milliseconds(functools.partial(trainer.step, phase), options.passes, 2) for phase in trainer.phases}
+    row = {phase: milliseconds(functools.partial(trainer.step, phase), options.passes, 4) for phase in trainer.phases}
     row["iteration"] = sum(SHARES[phase] * row[phase] for phase in trainer.phases)
     row["seconds per 1000 images"] = row["iteration"] / options.batch
     if DEVICE.type == "cuda":
-        with mock.patch.object(graphs, "can_replay_on", return_value=False):  # A graph's memory is not counted.
+        with running("no-graphs"):  # A graph's memory is not counted.
             row["MB"] = peak_megabytes(lambda: trainer.steps(trainer.phases))
     for phase, want in exact.items():
         got = trainer.gradients(phase, options.errors)
@@ -119,11 +116,12 @@ def main() -> None:
         vars(layer).update({"magnitude_ema_beta": 1.0} if hasattr(layer, "magnitude_ema") else {})  # As the rate of 0.
     use_plugins(options.family, next(iter(sides.values())))
     torch.backends.cudnn.allow_tf32, wide = False, {"force_fp32": True} if is_nvidias else {}
-    exact = {phase: trainer.gradients(phase, options.errors, **wide) for phase in trainer.phases if options.errors}
+    with running("ops"):
+        exact = {phase: trainer.gradients(phase, options.errors, **wide) for phase in trainer.phases if options.errors}
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = is_nvidias, not is_nvidias  # As each train.py.
     for side in (*sides, "accelerated"):
         use_plugins(options.family, sides.get(side, sides["fusedops"]))
-        with accelerated(trainer.networks) if side == "accelerated" else contextlib.nullcontext():
+        with running(side):
             show(measure(trainer, options, exact), side="ops" if side == "fusedops" else side, family=options.family)
             if options.profile and side == "accelerated":
                 list_kernels(lambda: trainer.steps(["Gmain", "Dmain"]))

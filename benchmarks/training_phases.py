@@ -52,7 +52,8 @@ def main() -> None:
     sys.path.insert(0, options.checkout)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # As train.py sets them.
     for resolution in options.resolutions:
-        times = measure(resolution, options.batch, options.rounds)
+        with fusedops.as_written():
+            times = measure(resolution, options.batch, options.rounds)
         for phase in PHASES:
             print(f"{resolution:5} {phase:6} {times[phase, True]:8.1f} ms with, {times[phase, False]:8.1f} ms without")
 

@@ -143,15 +143,55 @@ def is_capturing() -> bool:
     return ask is not None and not is_dynamo_tracing() and torch.cuda.is_initialized() and bool(ask())
 
 
-def stop_allocating_to_pool(device: int, pool: Any) -> None:
-    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
-        if hasattr(torch._C, name):
-            getattr(torch._C, name)(device, pool)
-            return
+def may_synchronize() -> bool:
+    """False during a capture, and if the program has asked for a warning or an error at each wait for the GPU."""
+    debug_mode = getattr(torch._C, "_cuda_get_sync_debug_mode", int)
+    return not (torch.cuda.is_initialized() and (is_capturing() or debug_mode()))
+
+
+def set_cudnn_benchmark(is_on: bool) -> None:
+    """The public switch refuses once a program has frozen torch's flags."""
+    torch._C._set_cudnn_benchmark(is_on)
+
+
+def abandon_capture(device: int, pool: Any) -> None:
+    """Tell torch's allocator that a capture which CUDA has cancelled is over. From torch 2.3."""
+    private: Any = torch._C
+    stop = getattr(private, "_cuda_endAllocateToPool", None) or private._cuda_endAllocateCurrentStreamToPool
+    with contextlib.suppress(RuntimeError):  # Some versions have stopped already.
+        stop(device, pool)
+    if TORCH_VERSION < (2, 14):  # Later, the graph releases its share of the pool itself (pytorch#190348).
+        private._cuda_releasePool(device, pool)
+
+
+def memory_fraction(device: int) -> float | None:
+    """What `set_per_process_memory_fraction` has set, if this torch can tell."""
+    ask = getattr(torch.cuda, "get_per_process_memory_fraction", None)
+    return None if ask is None else float(ask(device))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuDNN and cuBLAS report it in words of their own, and before torch 1.13 nothing has a class for it."""
+    signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "unable to find an engine", "valid cuDNN algorithm")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def will_be_used(node: Any) -> bool:
+    """From within a backward pass: whether it needs the gradient that goes to this node. From torch 2.0."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It raises for just those leaves whose gradient `torch.autograd.grad` returns.
+        return True
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, such as the one behind `torch.set_default_device`."""
+    count = getattr(torch._C, "_len_torch_function_stack", int)()
+    return [torch._C._get_function_stack_at(index) for index in range(count)]
 
 
 def unowned(x: torch.Tensor) -> torch.Tensor:
-    """The same memory, which the allocator may hand out again once x is gone. From torch 2.1."""
+    """The same memory, which the allocator may hand out again once x is gone. From torch 2.3."""
     storage = x.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), x.device, storage.nbytes())
     with torch.inference_mode(False):

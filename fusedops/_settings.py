@@ -1,12 +1,13 @@
 """The environment variables that users set, and `as_written`. docs/reference.md describes each.
 
 A variable is read each time that it matters, so a notebook may set it in any cell. The drop-in's start-up hook imports
-this module in every process, so it imports nothing but `os`.
+this module in every process, so it imports nothing that Python has not loaded already.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,3 +99,13 @@ def why_not_accelerated(is_training: bool = False) -> str | None:
         if not switch.is_on():
             return f"{switch.name} is off"
     return None
+
+
+def warn(message: str) -> None:
+    """For something of ours that has failed within the program, which goes on without it."""
+    import warnings
+
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    except RuntimeWarning:  # `-W error` must not turn our failure into the program's.
+        print(message, file=sys.stderr)

@@ -34,7 +34,8 @@ ALLOWED = {
     "_native": {"torch", "_compat", "_build_info", "_C"},
     "ops": {*TORCH_SIDE, "_native"},
     "nn": {*TORCH_SIDE, "ops"},
-    "networks": {*TORCH_SIDE, "ops"},
+    "graphs": TORCH_SIDE,
+    "networks": {*TORCH_SIDE, "ops", "graphs"},
     "optim": {*TORCH_SIDE, "ops"},
     "dropin": {*TORCH_SIDE, *LAYERS, "prebuilt"},
     "__init__": {*LAYERS, "dropin"},
@@ -65,13 +66,8 @@ def test_each_part_imports_only_what_it_may():
     broken = []
     for file in [*ROOT.glob("fusedops/**/*.py"), *ROOT.glob("buildsys/*.py")]:
         part = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
-        allowed = {
-            part,
-            "_settings",
-            *ALLOWED[part],
-            *sys.stdlib_module_names,
-            *(REPAIRED if "repairs" in file.parts else ()),
-        }
+        allowed = {part, "_settings", *ALLOWED[part], *sys.stdlib_module_names}
+        allowed |= REPAIRED if "repairs" in file.parts else set()
         broken += [f"{file.relative_to(ROOT)} imports {name}" for name in imports_of(file) if name not in allowed]
     assert broken == []
 

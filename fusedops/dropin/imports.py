@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import sys
 
+from fusedops._settings import warn
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -39,15 +41,6 @@ def attempt(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
             _failed.add(what)
             warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).")
         return None
-
-
-def warn(message: str) -> None:
-    import warnings
-
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    except RuntimeWarning:  # `-W error` must not turn our failure into the program's.
-        print(message, file=sys.stderr)
 
 
 def transparent(function: Function) -> Function:

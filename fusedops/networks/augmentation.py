@@ -7,16 +7,18 @@ waits, so it can be a CUDA graph. The few operations that it noted are then carr
 
 from __future__ import annotations
 
-import functools
-from types import FunctionType, SimpleNamespace
-from typing import Any, Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.networks import graphs, recognition
-from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten
+from fusedops.graphs.slots import Role
+from fusedops.networks import modes
+from fusedops.networks.draws import DrawingTorch, with_globals, with_our_torch
+from fusedops.networks.methods import Method, Unshaped
+from fusedops.networks.twins import function_of
 from fusedops.ops.filters import downsample2d, upsample2d
 
 
@@ -68,35 +70,51 @@ def _grid_terms(theta: Tensor, size: Sequence[int], align_corners: bool) -> tupl
     return torch.addcmul(shift, across[:, None], along_x), down[:, None, None] * along_y
 
 
-class _Torch:
+class _Torch(DrawingTorch):
     Tensor, nn = _Images, SimpleNamespace(functional=SimpleNamespace(pad=_pad, affine_grid=_grid_terms))
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
 
-
-def _plan(method: Callable[..., Any], pipe: Any, like: Tensor, shape: Sequence[int]) -> list[tuple[Any, ...]]:
+def note_operations(pipe: Any, images: Tensor, debug_percentile: None = None) -> list[tuple[Any, ...]]:
+    method = function_of(pipe)
     gradfix = method.__globals__["grid_sample_gradfix"]
 
     def grid_sample(x: _Images, terms: tuple[Tensor, Tensor]) -> _Images:
         return x.then(lambda images, row, column: gradfix.grid_sample(images, row + column), *terms)
 
-    names = {**method.__globals__, "torch": _Torch(), "grid_sample_gradfix": SimpleNamespace(grid_sample=grid_sample)}
-    names["upfirdn2d"] = SimpleNamespace(upsample2d=_upsample, downsample2d=_downsample)
-    images = _Images(shape, like.device)
-    FunctionType(method.__code__, names, argdefs=method.__defaults__)(pipe, images)
-    return images.noted
+    stand_in = _Images(images.shape, images.device)
+    with_globals(
+        method,
+        torch=_Torch(modes.current().draws),
+        grid_sample_gradfix=SimpleNamespace(grid_sample=grid_sample),
+        upfirdn2d=SimpleNamespace(upsample2d=_upsample, downsample2d=_downsample),
+    )(pipe, stand_in)
+    return stand_in.noted
 
 
-def augment(method: Callable[..., Any], pipe: Any, images: Tensor, debug_percentile: Any = None) -> Tensor | AsWritten:
-    if max(pipe.imgfilter, pipe.noise, pipe.cutout) > 0:
-        return AsWritten("its filters, noise and cutout have no fused form")
-    is_plain = images.dim() == 4 and images.numel() and images.dtype is torch.get_default_dtype() is torch.float32
-    if debug_percentile is not None or not is_plain or pipe.Hz_geom.requires_grad:
-        return OTHER_ARGUMENTS
-    plan = functools.partial(_plan, recognition.unwrapped(method))
-    with torch.no_grad():
-        noted = graphs.call(pipe, graphs.Role.SMALL, plan, ((images.new_empty(0), tuple(images.shape)), {}))
+def carry_out(noted: list[tuple[Any, ...]], images: Tensor) -> Tensor:
     for operation, *others in noted:
         images = operation(images, *others)
     return images
+
+
+def _obstacle(pipe: Any, arguments: Mapping[str, Any]) -> str | None:
+    images = arguments["images"]
+    if max(pipe.imgfilter, pipe.noise, pipe.cutout) > 0:
+        return "its filters, noise and cutout have no fused form"
+    if arguments.get("debug_percentile") is not None:
+        return "it has a debug_percentile"
+    is_plain = images.dim() == 4 and images.numel() and images.dtype is torch.float32
+    return None if is_plain else "its images are not a batch in float32"
+
+
+METHODS = {
+    "training.augmentation": Method(
+        note_operations,
+        dict.fromkeys(["p", "Hz_geom", "Hz_fbank"], Unshaped.FILTER),
+        is_entry=True,
+        role=Role.MAPPING_AND_AUGMENT,
+        drawing=with_our_torch,
+        finish=carry_out,
+        obstacle=_obstacle,
+    )
+}

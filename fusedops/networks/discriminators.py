@@ -6,13 +6,15 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from fusedops.graphs.slots import Role
 from fusedops.networks import flow, modes
-from fusedops.networks.dense import nvidia_activation
-from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features
-from fusedops.networks.recognition import form_of_module
+from fusedops.networks.dense import has_masking_clamp, nvidia_activation
+from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, Features
+from fusedops.networks.methods import AsWritten, Method, Unshaped
+from fusedops.networks.twins import form_of
 from fusedops.ops.styled_act import GROUP, Activation, Output
 from fusedops.ops.training.convolution import conv2d
 from fusedops.ops.training.residual_block import Leak, activate, activate_and_add, activate_and_blur
@@ -61,7 +63,6 @@ class _Block(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         first, second, skip = self
-        first, second = (layer._replace(bias=modes.kept(layer.bias)) for layer in (first, second))
         if second.blur is not None and second.weight.shape[-1] == 3:
             u = second.convolve(activate_and_blur(first.convolve(x), first.bias, second.blur, first.leak), True)
         else:
@@ -89,19 +90,17 @@ def _run(blocks: list[Any], x: Features | Tensor, dtype: torch.dtype) -> Feature
     if isinstance(x, Features):  # The result of an earlier block.
         y = x.x.to(dtype)
     else:
-        y = flow.features(modes.kept(x) if x.requires_grad and x.dtype is not dtype else x).write(
-            Output(dtype, -(-x.shape[1] // GROUP) * GROUP, True)
-        )
+        y = flow.features(x).write(Output(dtype, -(-x.shape[1] // GROUP) * GROUP, True))
     for block in blocks:
         y = block(y)
     return Features(y, Activation(y.shape[1]))
 
 
-def _nvidia_layer(layer: Any) -> _Layer | None:
-    if form_of_module(layer) != "discriminator.nvidia_layer" or layer.up != 1 or layer.down not in (1, 2):
+def _nvidia_layer(layer: Any, dtype: torch.dtype) -> _Layer | None:
+    if form_of(layer) != "discriminator.nvidia_layer" or layer.up != 1 or layer.down not in (1, 2):
         return None
     activation = nvidia_activation(layer, layer.activation)
-    if activation is None:
+    if activation is None or not has_masking_clamp(layer.activation, layer.conv_clamp, dtype):
         return None
     leak = Leak(activation[0], float(layer.act_gain), layer.conv_clamp)
     found = _Layer(
@@ -118,22 +117,23 @@ def nvidia_block(
     if self.architecture == "skip" or self.channels_last or is_first != (x is None) or given is None:
         return OTHER_ARGUMENTS
     names = ["conv0", "conv1", *["skip"] * (self.architecture == "resnet"), *["fromrgb"] * is_first]
-    layers: dict[str, Any] = {name: _nvidia_layer(getattr(self, name)) for name in names}
+    dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+    layers: dict[str, Any] = {name: _nvidia_layer(getattr(self, name), dtype) for name in names}
     if not all(layers.values()):
         return UNKNOWN_PART
     if given.shape[2:] != (self.resolution,) * 2:
         return OTHER_ARGUMENTS
     blocks = [layers["fromrgb"]] if is_first else []
     blocks.append(_Block(layers["conv0"], layers["conv1"], layers.get("skip")))
-    y = _run(blocks, given, torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
+    y = _run(blocks, given, dtype)
     return y if isinstance(y, AsWritten) else (y, None if is_first else img)
 
 
 def _rosinality_layer(sequence: Any) -> _Layer | None:
     """A ConvLayer is a sequence of a blur if it halves, a convolution, and perhaps an activation."""
-    if form_of_module(sequence) != "sequence":
+    if form_of(sequence) != "sequence":
         return None
-    parts: dict[Any, Any] = {form_of_module(part): part for part in sequence}
+    parts: dict[Any, Any] = {form_of(part): part for part in sequence}
     order = ("rosinality.blur", "discriminator.rosinality_convolution", "rosinality.activation")
     blur, conv, activation = map(parts.get, order)
     if conv is None or list(sequence) != [part for part in (blur, conv, activation) if part is not None]:
@@ -161,10 +161,10 @@ def rosinality_block(self: Any, input: Tensor) -> Features | AsWritten:
     return _run([block], input, torch.float32) if input.dtype is torch.float32 else OTHER_ARGUMENTS
 
 
-def rosinality_trunk(self: nn.Sequential, input: Tensor) -> Tensor | AsWritten:
+def rosinality_trunk(self: Any, input: Tensor) -> Tensor | AsWritten:
     """The sequence of a layer from RGB and the residual blocks."""
     parts = list(self)
-    if {form_of_module(part) for part in parts[1:]} != {"discriminator.rosinality_block"}:
+    if {form_of(part) for part in parts[1:]} != {"discriminator.rosinality_block"}:
         return UNKNOWN_PART
     if input.dtype is not torch.float32:
         return OTHER_ARGUMENTS
@@ -173,9 +173,22 @@ def rosinality_trunk(self: nn.Sequential, input: Tensor) -> Tensor | AsWritten:
     return result
 
 
-STEPS: dict[str, flow.Step] = {
-    "discriminator.nvidia_block": nvidia_block,
-    "discriminator.rosinality_block": rosinality_block,
+_BIAS = ("out_channels",)
+METHODS = {
+    "discriminator.nvidia_layer": Method(
+        tensors={
+            "weight": ("out_channels", "in_channels", "size", "size"),
+            "bias": _BIAS,
+            "resample_filter": Unshaped.FILTER,
+        }
+    ),
+    "discriminator.rosinality_convolution": Method(
+        tensors={"weight": ("out_channels", "in_channels", "size", "size"), "bias": _BIAS}
+    ),
+    "discriminator.nvidia_block": Method(nvidia_block, {"resample_filter": Unshaped.FILTER}, is_entry=True),
+    "discriminator.rosinality_block": Method(rosinality_block, {}, is_entry=True),
+    "discriminator.network": Method(
+        is_entry=True, is_chain=True, role=Role.FROZEN_DISCRIMINATOR, ignores_weight_switch=lambda *_: True
+    ),
+    "sequence": Method(rosinality_trunk),
 }
-# For the children of a whole discriminator. A sequence has no method of its own that could be wrapped.
-PARTS: dict[str, flow.Step] = {**STEPS, "sequence": rosinality_trunk}

@@ -1,18 +1,19 @@
 """Carries feature maps from one fused layer to the next, so that all between two convolutions is one pass.
 
-A step is the fused form of a method. It takes the method's arguments, where `Features` or an `Image` may stand for a
-tensor, and may return those too. If it cannot do what the method would, it returns `AsWritten` before doing anything.
+A step is the fused form of a method. It takes the method's arguments, with a twin for `self`. `Features` or an `Image`
+may stand for a tensor, and it may return those too. If it cannot do what the method would, it returns `AsWritten`
+before doing anything.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusedops.networks import log, modes
-from fusedops.networks.recognition import form_of_module
+from fusedops.networks import modes
+from fusedops.networks.methods import AsWritten
 from fusedops.ops import modulated_conv2d, styled_act
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import Activation, Output, ToRgb
@@ -21,18 +22,12 @@ from fusedops.ops.training import modulate as trained_modulate
 from fusedops.ops.training import styled_act as trained_pass
 from fusedops.ops.upfirdn2d import upfirdn2d
 
-Step = Callable[..., Any]
-
 # For a method that normalises its weights and styles first, after which its own 1e-8 is negligible.
 SCALE_FREE_EPS = 1e-30
 
 
-class AsWritten(str):
-    """The reason why a call is left to the author's code."""
-
-
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
-UNKNOWN_PART = AsWritten("one of its layers is unknown, or has a hook")
+UNKNOWN_PART = AsWritten("one of its layers is of another kind than fusedops expects there")
 NO_TENSOR_CORES = AsWritten("its convolution cannot use tensor cores; in float32 they need TF32")
 
 
@@ -66,7 +61,7 @@ class Features:
 
     def write(self, out: Output | None) -> Any:
         image, self.image = self.image, None
-        evaluate = trained_pass.evaluate if modes.current().learns else styled_act.evaluate
+        evaluate = trained_pass.evaluate if modes.current().needs_grad else styled_act.evaluate
         y, rgb = evaluate(self.x, self.act, out, None if image is None else image.rgb)
         if image is not None:
             image.finished, image.source = rgb, None
@@ -136,7 +131,7 @@ def is_weight(weight: Tensor) -> bool:
 
 
 def is_fast(weight: Tensor, dtype: torch.dtype) -> bool:
-    return modulated_conv2d.has_tensor_cores(weight.device, dtype) or modes.current().rules.splits
+    return modulated_conv2d.has_tensor_cores(weight.device, dtype) or modes.current().rules.use_3xtf32
 
 
 def is_to_rgb(weight: Tensor) -> bool:
@@ -149,27 +144,3 @@ def modulated(x: Features | Tensor, m: Modulation, padding: int, blur: Tensor | 
         return Image(features(x), ToRgb(m.weight.flatten(1), m.styles, m.weight_gain)).tensor().to(x.dtype)
     source = features(x)
     return source.convolve(source.prepare(m, x.dtype, padding, blur), noise=noise).tensor()
-
-
-class Chain:
-    """Stands for `self` in a known method that only hands feature maps from one child to the next.
-
-    The author's method runs, and its calls to children that have a step go to that step instead.
-    """
-
-    def __init__(self, module: nn.Module, steps: Mapping[str, Step]) -> None:
-        self.__module, self.__steps = module, steps
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.__module, name)
-        if isinstance(value, nn.ModuleList):
-            return [Chain(child, self.__steps) for child in value]
-        return Chain(value, self.__steps) if isinstance(value, nn.Module) else value
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        step = self.__steps.get(form_of_module(self.__module) or "")
-        result = OTHER_ARGUMENTS if step is None else step(self.__module, *arguments, **options)
-        if isinstance(result, AsWritten):
-            return self.__module(*finish(arguments), **options)
-        log.note(type(self.__module).forward, "is fused with its neighbours")
-        return result

@@ -10,11 +10,15 @@ from fusedops._settings import LOG
 _said: set[str] = set()
 
 
+def name_of(function: Any) -> str:
+    module = "a pickle" if function.__module__.startswith("_imported_module_") else function.__module__
+    return f"{function.__qualname__} of {module}"
+
+
 def note(function: Any, what: str) -> None:
     if not LOG.is_on():
         return
-    module = "a pickle" if function.__module__.startswith("_imported_module_") else function.__module__
-    line = f"fusedops: {function.__qualname__} of {module} {what}."
+    line = f"fusedops: {name_of(function)} {what}."
     if line not in _said:
         _said.add(line)
         print(line, file=sys.stderr)

@@ -16,7 +16,8 @@ from typing import Any, Iterator
 from torch import Tensor, nn
 from torch.utils import data
 
-from fusedops.networks import capture, log, modes, recognition
+from fusedops.graphs import threads
+from fusedops.networks import callees, log, modes, recognition
 
 _TRANSFORM = ("Compose", "RandomHorizontalFlip", "ToTensor", "Normalize")  # torchvision's, and then its steps.
 # Once an epoch has begun, these draw from no generator that the program can see.
@@ -41,7 +42,7 @@ class _Epoch(data.Dataset):  # type: ignore[type-arg]
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[tuple[int, Future[Tensor]]]]:
-        with ThreadPoolExecutor(1, capture.READER) as thread:
+        with ThreadPoolExecutor(1, threads.READER) as thread:
             queued: list[Any] = []
             for batch in self._batches:
                 queued.append([(index, thread.submit(self._read, index)) for index in batch])
@@ -75,10 +76,9 @@ def start() -> None:
     @functools.wraps(as_written)
     def begin_epoch(loader: Any) -> Any:
         read = getattr(type(loader.dataset), "__getitem__", None)
-        name = getattr(read, "__qualname__", None)
-        if name != "MultiResolutionDataset.__getitem__" or recognition.form_of(read) != "training.dataset":
+        if recognition.form_of(read) != "training.dataset":
             return as_written(loader)
-        obstacle = _obstacle(loader)
+        obstacle = callees.of((read,)).obstacle or _obstacle(loader)
         log.note(read, f"runs as written: {obstacle}" if obstacle else "reads a batch ahead")
         if obstacle:
             return as_written(loader)

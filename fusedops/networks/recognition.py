@@ -1,7 +1,7 @@
-"""Which known form a live function or module has, if any.
+"""Which known form a live function has, if any.
 
-A function is known if its code is what its module's source compiles to, that source has a known digest, and the
-functions that it calls are known too. So a method that was replaced at run time is as unknown as one that was edited.
+A function is known if its code is what its module's source compiles to, and that source has a known digest. So a method
+that was replaced at run time is as unknown as one that was edited. callees.py asks the same of all that it calls.
 """
 
 from __future__ import annotations
@@ -14,30 +14,18 @@ import warnings
 import weakref
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 from torch import nn
 
 from fusedops.networks import digests, log
 
-# The globals that each form calls, and that its fused form stands in for.
-_CALLS = {
-    "training.augmentation": ("upfirdn2d.upsample2d", "upfirdn2d.downsample2d"),
-    "discriminator.nvidia_layer": ("conv2d_resample.conv2d_resample", "bias_act.bias_act"),
-    "nvidia.dense": ("bias_act.bias_act",),
-    "nvidia.resampling": ("_conv2d_wrapper", "upfirdn2d.upfirdn2d"),
-    "nvidia.resizing": ("upfirdn2d",),
-    "stylegan2.mapping": ("normalize_2nd_moment",),
-    "stylegan2.convolution": ("conv2d_resample.conv2d_resample",),
-    "stylegan2.layer": ("modulated_conv2d", "bias_act.bias_act"),
-    "stylegan2.to_rgb": ("modulated_conv2d", "bias_act.bias_act"),
-    "stylegan2.block": ("upfirdn2d.upsample2d",),
-    "stylegan3.layer": ("modulated_conv2d", "filtered_lrelu.filtered_lrelu"),
-    "rosinality.dense": ("fused_leaky_relu",),
-    "rosinality.activation": ("fused_leaky_relu",),
-    "rosinality.blur": ("upfirdn2d",),
-    "rosinality.upsampling": ("upfirdn2d",),
-}
+
+class _Identity(NamedTuple):
+    code: CodeType
+    defaults: tuple[Any, ...] | None
+    form: str | None
+
 
 # Each is asked about the folder of an op's wrapper, and answers whether the kernels' sources there have been changed.
 kernel_checks: set[Callable[[Path], bool]] = set()
@@ -45,7 +33,7 @@ kernel_checks: set[Callable[[Path], bool]] = set()
 originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 # By their ids, the modules and parameters of the networks that are accelerated even without the drop-in.
 included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_identified: weakref.WeakKeyDictionary[Any, tuple[str | None, dict[str, Any]]] = weakref.WeakKeyDictionary()
+_identified: weakref.WeakKeyDictionary[Any, _Identity] = weakref.WeakKeyDictionary()
 
 
 def include(network: nn.Module) -> None:
@@ -62,17 +50,18 @@ def _first_line(node: ast.FunctionDef) -> int:
     return node.decorator_list[0].lineno if node.decorator_list else node.lineno
 
 
-@functools.lru_cache(maxsize=16)
-def _forms_in(source: str) -> dict[CodeType, str | None]:
+@functools.lru_cache(maxsize=32)
+def _definitions_in(source: str) -> dict[CodeType, tuple[str, ast.FunctionDef] | None]:
+    """For each function's code, its name and syntax if the table has that name."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has given them already.
-        tree = ast.parse(source)
-        forms = {
-            (node.name, _first_line(node)): digests.KNOWN.get((name, digests.digest(node)))
-            for name, node in digests.definitions(tree)
-        }
-        codes = _codes(compile(tree, "<network>", "exec", dont_inherit=True)) if any(forms.values()) else ()
-    return {code: forms.get((code.co_name, code.co_firstlineno)) for code in codes}
+        try:
+            tree = ast.parse(source)
+            module = compile(tree, "<network>", "exec", dont_inherit=True)
+        except (SyntaxError, ValueError):  # The file has been edited since it was imported.
+            return {}
+    listed = {(node.name, _first_line(node)): (name, node) for name, node in digests.definitions(tree)}
+    return {code: listed.get((code.co_name, code.co_firstlineno)) for code in _codes(module)}
 
 
 def _source_of(function: FunctionType) -> str:
@@ -87,45 +76,49 @@ def _source_of(function: FunctionType) -> str:
 
 def unwrapped(function: Any) -> Any:
     """Without our wrapper, and without NVIDIA's decorator, which only names a range for the profiler."""
+    if type(function) is not FunctionType:
+        return function
     function = originals.get(function, function)
     is_profiled = function.__qualname__ == "profiled_function.<locals>.decorator"
     return function.__closure__[0].cell_contents if is_profiled else function
 
 
-def _identify(function: Any) -> tuple[str | None, dict[str, Any]]:
-    try:
-        form = _forms_in(_source_of(function)).get(function.__code__)
-    except (SyntaxError, ValueError):  # The file has been edited since it was imported.
-        form = None
+def is_as_defined(function: FunctionType) -> bool:
+    return function.__code__ in _definitions_in(_source_of(function))
+
+
+def _has_its_defaults(function: FunctionType, node: ast.FunctionDef) -> bool:
+    """For a definition with a known digest, whose defaults are plain numbers such as `np.sqrt(2)`."""
+    written = [compile(ast.Expression(default), "<network>", "eval") for default in node.args.defaults]
+    return repr([eval(code, function.__globals__) for code in written]) == repr(list(function.__defaults__ or ()))
+
+
+def _identify(function: FunctionType) -> str | None:
+    definition, form = _definitions_in(_source_of(function)).get(function.__code__), None
+    if definition is not None:
+        name, node = definition
+        form = digests.KNOWN.get((name, digests.digest(node)))
+        form = form if form and _has_its_defaults(function, node) else None
     folder = Path(function.__code__.co_filename).parent
     if form == "op" and any(differ(folder) for differ in kernel_checks):
         log.note(function, f"is not replaced: the kernels' sources in {folder} have been changed")
-        return None, {}
-    is_nvidias = (
-        function.__qualname__ == "Generator.forward" and "bias_act" in function.__globals__
-    )  # It needs no form.
+        return None
+    # NVIDIA's only calls the mapping and the synthesis, so it needs no form.
+    is_nvidias = function.__qualname__ == "Generator.forward" and "bias_act" in function.__globals__
     if form is None and function.__qualname__ in digests.NAMES and not is_nvidias:
         log.note(function, "runs as written: it differs from every version that fusedops knows")
-    return form, function.__globals__
-
-
-def identify(function: Any) -> tuple[str | None, dict[str, Any]]:
-    """The form of the function's own code, whatever it calls, and its globals."""
-    if type(function) is not FunctionType:
-        return None, {}
-    found = _identified.get(function)
-    if found is None:
-        found = _identified[function] = _identify(unwrapped(function))
-    return found
+    return form
 
 
 def form_of(function: Any) -> str | None:
-    form, names = identify(function)
-    for path in _CALLS.get(form or "", ()):
-        first, _, second = path.partition(".")
-        if form_of(getattr(names.get(first), second, None) if second else names.get(first)) is None:
-            return None
-    return form
+    """The form of the function's own code, whatever it calls."""
+    function = unwrapped(function)
+    if type(function) is not FunctionType or function.__qualname__ not in digests.NAMES:
+        return None
+    found = _identified.get(function)
+    if found is None or found.code is not function.__code__ or found.defaults is not function.__defaults__:
+        found = _identified[function] = _Identity(function.__code__, function.__defaults__, _identify(function))
+    return found.form
 
 
 _GLOBAL_HOOKS = [
@@ -147,11 +140,3 @@ def is_observed(module: nn.Module) -> bool:
         or type(module).__call__ is not nn.Module.__call__
         or any(_GLOBAL_HOOKS)
     )
-
-
-def form_of_module(module: Any) -> str | None:
-    """The form of a module that may be fused with its neighbours, and so never be called."""
-    if not isinstance(module, nn.Module) or is_observed(module):
-        return None
-    method = type(module).forward
-    return "sequence" if method is nn.Sequential.forward else form_of(method)

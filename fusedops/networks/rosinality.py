@@ -7,13 +7,19 @@ import inspect
 from typing import Any, Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fusedops.graphs.branch import on_side_stream
+from fusedops.graphs.nested import tensors_in
+from fusedops.graphs.slots import Role
 from fusedops.networks import flow, modes
-from fusedops.networks.capture import ahead
-from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, Features, Image
-from fusedops.networks.recognition import form_of_module
+from fusedops.networks.draws import Draws
+from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, Features, Image
+from fusedops.networks.methods import AsWritten, Method, Unshaped
+from fusedops.networks.signatures import is_trained
+from fusedops.networks.twins import form_of
 from fusedops.ops.modulated_conv2d import Modulation
+from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import ToRgb
 
 
@@ -23,7 +29,7 @@ def _fits(conv: Any, x: Features | Tensor) -> bool:
     if not conv.upsample:
         return bool(2 * conv.padding + 1 == conv.kernel_size)
     blur = conv.blur
-    known = form_of_module(blur) == "rosinality.blur"
+    known = form_of(blur) == "rosinality.blur"
     return known and (conv.kernel_size, tuple(blur.pad), blur.kernel.shape) == (3, (1, 1), (4, 4))
 
 
@@ -33,7 +39,7 @@ def _styles(conv: Any, x: Features | Tensor, style: Tensor) -> Tensor:
 
 
 def _modulation(conv: Any, x: Features | Tensor, style: Tensor) -> Modulation:
-    return Modulation(modes.kept(conv.weight[0]), _styles(conv, x, style), bool(conv.demodulate), conv.scale)
+    return Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
 
 
 def _blur(conv: Any) -> Tensor | None:
@@ -50,12 +56,12 @@ def convolution(self: Any, input: Tensor, style: Tensor) -> Tensor | AsWritten:
 
 def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | None = None) -> Features | AsWritten:
     conv, activate = self.conv, self.activate
-    forms = [form_of_module(part) for part in (conv, self.noise, activate)]
+    forms = [form_of(part) for part in (conv, self.noise, activate)]
     if forms != ["rosinality.convolution", "rosinality.noise", "rosinality.activation"]:
         return UNKNOWN_PART
     if not flow.is_fast(conv.weight, torch.float32):
         return flow.NO_TENSOR_CORES
-    if not _fits(conv, input) or self.noise.weight.numel() != 1:
+    if not _fits(conv, input):
         return OTHER_ARGUMENTS
     batch, size = input.shape[0], [side * (2 if conv.upsample else 1) for side in input.shape[2:]]
     if noise is not None and (
@@ -64,10 +70,10 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
         return OTHER_ARGUMENTS
     x = flow.features(input)
     return x.convolve(
-        ahead(lambda: x.prepare(_modulation(conv, x, style), torch.float32, conv.padding, _blur(conv))),
-        noise=conv.weight.new_empty(batch, 1, *size).normal_() if noise is None else noise,
-        noise_strength=modes.kept(self.noise.weight.view(())),
-        bias=modes.kept(activate.bias),
+        on_side_stream(lambda: x.prepare(_modulation(conv, x, style), torch.float32, conv.padding, _blur(conv))),
+        noise=modes.current().draws.randn(batch, 1, *size) if noise is None else noise,
+        noise_strength=self.noise.weight.view(()),
+        bias=activate.bias,
         slope=float(activate.negative_slope),
         gain=float(activate.scale),
     )
@@ -75,20 +81,37 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
 
 def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None) -> Image | AsWritten:
     conv = self.conv
-    if form_of_module(conv) != "rosinality.convolution":
+    if form_of(conv) != "rosinality.convolution":
         return UNKNOWN_PART
     if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
         return OTHER_ARGUMENTS
-    weight, styles = modes.kept(conv.weight[0].flatten(1)), ahead(lambda: _styles(conv, input, style))
+    if self.bias.shape[1] != conv.weight.shape[1]:
+        return OTHER_ARGUMENTS
+    weight, styles = conv.weight[0].flatten(1), on_side_stream(lambda: _styles(conv, input, style))
     upsampled = None if skip is None else self.upsample(flow.finish(skip))
     return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
+
+
+def _drawing_noise(inject: Callable[..., Tensor], draws: Draws) -> Callable[..., Tensor]:
+    def with_noise(self: Any, image: Tensor, noise: Tensor | None = None) -> Tensor:
+        return inject(self, image, draws.randn(len(image), 1, *image.shape[2:]) if noise is None else noise)
+
+    return with_noise
 
 
 class _LatentsMade(Exception):
     pass
 
 
-class _UpToLatents(flow.Chain):
+class _UpToLatents:
+    """Stands for the generator until its method has made the latents."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.__network = network
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__network, name)
+
     def input(self, latents: Tensor) -> None:
         raise _LatentsMade(latents)
 
@@ -96,28 +119,33 @@ class _UpToLatents(flow.Chain):
 _signature_of = functools.lru_cache(maxsize=16)(inspect.signature)
 
 
-def generator(method: Callable[..., Any], replayed: Callable[..., Any], self: Any, *given: Any, **named: Any) -> Any:
-    """`replayed` takes the method's arguments, and may be a CUDA graph.
-
-    The method draws in Python where to mix two styles, and path length needs the latents in autograd's graph. So for
-    those it first runs only as far as the latents, and then again from there. All calls with a gradient do, so that
-    the rare one without mixing finds the same graph.
+def generator(method: Callable[..., Any], accelerated: Callable[..., Any], self: Any, *given: Any, **named: Any) -> Any:
+    """The method draws in Python where to mix two styles, and path length needs the latents in autograd's graph. So for
+    those it first runs as written as far as the latents, and is then accelerated from there. All calls with a gradient
+    do, so that the rare one without mixing finds the same graph.
     """
     options = dict(_signature_of(method).bind(self, *given, **named).arguments)
     mixes = len(options["styles"]) > 1 and options.get("inject_index") is None
-    if not (mixes or modes.current().learns):
-        return replayed(*given, **named)
+    needs_grad = torch.is_grad_enabled() and (needs_gradient(tensors_in((given, named))) or is_trained(self))
+    if not (mixes or needs_grad):
+        return accelerated(self, *given, **named)
     try:
-        method(_UpToLatents(self, {}), *given, **named)
+        method(_UpToLatents(self), *given, **named)
     except _LatentsMade as made:
         (latents,) = made.args
     kept = {name: options[name] for name in ("noise", "randomize_noise", "return_features") if name in options}
-    image, features = replayed([latents], input_is_latent=True, **kept)
+    image, features = accelerated(self, [latents], input_is_latent=True, **kept)
     return image, latents if options.get("return_latents") else features
 
 
-STEPS: dict[str, flow.Step] = {
-    "rosinality.convolution": convolution,
-    "rosinality.layer": layer,
-    "rosinality.to_rgb": to_rgb,
+METHODS = {
+    "rosinality.convolution": Method(
+        convolution, {"weight": (1, "out_channel", "in_channel", "kernel_size", "kernel_size")}, is_entry=True
+    ),
+    "rosinality.layer": Method(layer, {}, is_entry=True),
+    "rosinality.to_rgb": Method(to_rgb, {"bias": (1, "planes", 1, 1)}, is_entry=True),
+    "rosinality.blur": Method(tensors={"kernel": Unshaped.FILTER}),
+    "rosinality.noise": Method(tensors={"weight": (1,)}, drawing=_drawing_noise),
+    "rosinality.activation": Method(tensors={"bias": ("channels",)}),
+    "rosinality.generator": Method(is_entry=True, is_chain=True, role=Role.MAIN, entry=generator),
 }

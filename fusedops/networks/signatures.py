@@ -1,4 +1,8 @@
-"""Everything but the values in its tensors that a call of a known network depends on."""
+"""Everything but its tensors' values and addresses that a call of a known method depends on.
+
+This runs for some sixty modules before every replay, while the GPU waits. So it only collects. Whether the call can be
+accelerated is decided once for each signature, in plans.py.
+"""
 
 from __future__ import annotations
 
@@ -9,95 +13,173 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedops._compat import tf32_switches
-from fusedops.networks import log
-from fusedops.networks.recognition import form_of, is_observed
+from fusedops._compat import function_modes, tf32_switches
+from fusedops.networks import callees, recognition
+from fusedops.ops import modulated_conv2d
 
-_NUMBERS = (bool, int, float, str, type(None))
-_PLAIN = frozenset(_NUMBERS)
-_CONTAINERS = tuple(kind.forward for kind in (nn.Module, nn.ModuleList, nn.Sequential))
+# NumPy's scalars join these as they are met.
+_PLAIN = {bool, int, float, str, type(None)}
+_OWN_WAYS = {"__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "_call_impl"}
+_describe = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
+
+HAS_HOOK = "one of its layers has a hook, or a `forward` of its own"
+UNKNOWN_LAYER = "one of its layers is unknown"
+
+
+class Opaque(NamedTuple):
+    """Stands for a value that a signature cannot hold."""
+
+    kind: type
 
 
 class Signature(NamedTuple):
-    key: tuple[Any, ...]
-    state: list[Tensor]  # Each module's parameters and buffers, and then its children's.
+    structure: tuple[Any, ...]  # Classes, names, shapes and torch's switches.
+    numbers: tuple[Any, ...]  # The values of arguments and attributes.
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple, dict)):
-        return [
-            tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(item)
-        ]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: mapped(item, change) for key, item in value.items()}
-    return type(value)([mapped(item, change) for item in value]) if isinstance(value, (list, tuple)) else value
-
-
-def _of_setting(value: Any) -> Any:
-    if isinstance(value, _NUMBERS):
+def frozen(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
         return value
-    if isinstance(value, (list, tuple)):
-        return tuple([item if type(item) in _PLAIN else _of_setting(item) for item in value])
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
-    return value.tobytes() if type(value).__module__ == "numpy" else None  # No known method reads any other kind.
+    if kind in (list, tuple):
+        items = tuple([item if type(item) in _PLAIN else frozen(item) for item in value])
+        return Opaque(kind) if Opaque in map(type, items) else items
+    if kind.__module__ != "numpy" or not hasattr(value, "tobytes"):
+        return Opaque(kind)
+    if kind.__name__ != "ndarray":
+        _PLAIN.add(kind)
+        return value
+    return value.shape, value.dtype.str, value.tobytes()
+
+
+def switches(device: torch.device) -> tuple[Any, ...]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    return (
+        *tf32_switches(),
+        modulated_conv2d.has_tensor_cores(device, torch.float32),
+        cudnn.enabled,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        getattr(torch, "are_deterministic_algorithms_enabled", bool)(),
+        getattr(matmul, "allow_fp16_reduced_precision_reduction", None),
+        getattr(matmul, "allow_fp16_accumulation", None),
+        torch.get_default_dtype(),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def public_among(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if not name.startswith("_"))
 
 
 @functools.lru_cache(maxsize=256)
 def _settings_among(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
-    return operator.itemgetter("training", *(name for name in names if name[0] != "_"))
+    return operator.itemgetter("training", *public_among(names))  # With one name, it would not return a tuple.
 
 
-def _add_module(module: nn.Module, known: dict[type, bool], parts: list[Any], tensors: list[Tensor]) -> bool:
-    """This runs for some sixty modules before every replay, while the GPU waits."""
-    kind, state = type(module), vars(module)
-    if kind not in known:
-        known[kind] = kind.forward in _CONTAINERS or form_of(kind.forward) is not None
-    read = _settings_among(tuple(state))
-    parts += kind, read, _of_setting(read(state))
-    for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-        if tensor is None:
-            parts.append(None)
+def form_of_method(method: Any, kind: type) -> str | None:
+    """None also if the module's class has a property, or the like, where the method reads an attribute."""
+    if method in (nn.Module.forward, nn.ModuleList.forward, nn.Sequential.forward):
+        form: str | None = "sequence" if method is nn.Sequential.forward else "container"
+    else:
+        form = recognition.form_of(method)
+    if form is None:
+        return None
+    read = callees.attributes_read(recognition.unwrapped(method).__code__)
+    for base in kind.__mro__:
+        is_torchs = base is object or base.__module__.startswith("torch.nn.modules.")
+        if not is_torchs and not (read.isdisjoint(vars(base)) and _OWN_WAYS.isdisjoint(vars(base))):
+            return None
+    return form
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.structure: list[Any] = []
+        self.numbers: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.methods: dict[type, Any] = {}
+
+    def add_argument(self, value: Any) -> None:
+        self.structure.append(type(value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif type(value) in (list, tuple, dict):
+            self.structure.append(tuple(value) if type(value) is dict else len(value))
+            for item in value.values() if type(value) is dict else value:
+                self.add_argument(item)
         else:
-            parts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            tensors.append(tensor)
-    for child in state["_modules"].values():
-        if child is not None and (is_observed(child) or not _add_module(child, known, parts, tensors)):
-            return False
-    return known[kind]
+            self.numbers.append(frozen(value))
+
+    def add_module(self, module: nn.Module, method: Any) -> str | None:
+        """Its tensors come in the order of `plans._layout`. Returns any reason to run the call as written."""
+        kind, state = type(module), vars(module)
+        if self.methods.get(kind) is not method:
+            if form_of_method(method, kind) is None:
+                return UNKNOWN_LAYER
+            self.methods[kind] = method
+        read = _settings_among(tuple(state))
+        self.structure += kind, read
+        for value in read(state):
+            if type(value) in _PLAIN:
+                self.numbers.append(value)
+            elif isinstance(value, Tensor):  # As in DataParallel's replicas, and in hypernetworks.
+                self.numbers.append(Tensor)
+                self.tensors.append(value)
+            else:
+                self.numbers.append(frozen(value))
+        for table in (state["_parameters"], state["_buffers"]):
+            for name, tensor in table.items():
+                if tensor is None:
+                    self.structure.append(None)
+                else:
+                    self.tensors.append(tensor)
+                self.structure.append(name)
+        for name, child in state["_modules"].items():
+            self.structure.append(name)
+            if child is not None:
+                obstacle = HAS_HOOK if recognition.is_observed(child) else self.add_module(child, type(child).forward)
+                if obstacle:
+                    return obstacle
+        self.structure.append(...)  # The end of its children.
+        return None
 
 
-def _add_argument(value: Any, parts: list[Any]) -> bool:
-    if type(value) is dict:
-        return _add_argument(list(value.items()), parts)
-    if type(value) in (list, tuple):
-        parts.append(len(value))
-        return all(_add_argument(item, parts) for item in value)
-    if isinstance(value, Tensor):
-        parts += value.shape, value.dtype
-        return value.numel() != 1  # Python may read such a tensor as a number.
-    parts.append((value,))
-    return isinstance(value, _NUMBERS)
+def is_trained(module: nn.Module) -> bool:
+    """Whether any of its tensors needs a gradient. `parameters()` would take several times as long."""
+    states = [vars(module)]
+    for state in states:
+        attributes = state.values() if Tensor in map(type, state.values()) else ()
+        for value in (*state["_parameters"].values(), *state["_buffers"].values(), *attributes):
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+        states += [vars(child) for child in state["_modules"].values() if child is not None]
+    return False
 
 
-def _switches() -> tuple[Any, ...]:
-    cudnn = torch.backends.cudnn
-    exactly = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-    return (*tf32_switches(), *exactly, cudnn.enabled, cudnn.benchmark, torch.get_default_dtype())
-
-
-def of_call(network: nn.Module, given: Any, tensors: list[Tensor]) -> Signature | None:
-    """None if a graph could not repeat the call."""
-    parts: list[Any] = [_switches()]
-    state: list[Tensor] = []
-    is_on_one_device = all(tensor.device == tensors[0].device for tensor in tensors)
-    if is_on_one_device and _add_argument(given, parts) and _add_module(network, {}, parts, state):
-        return Signature(tuple(parts), state)
-    log.note(type(network).forward, "has no CUDA graph: it has an unknown part or a hook, or has such arguments")
-    return None
+def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signature, list[Tensor]] | str:
+    """The signature and the call's inputs, which are the tensors in `given` and then the module's. Or the reason why
+    it runs as written."""
+    walk = _Walk()
+    walk.add_argument(given)
+    obstacle = None if module is None else walk.add_module(module, function)
+    if obstacle:
+        return obstacle
+    authors = [method for method in walk.methods.values() if not method.__module__.startswith("torch.")]
+    called = callees.of((function, *authors))
+    if called.obstacle:
+        return called.obstacle
+    inputs, descriptions = walk.tensors, tuple(map(_describe, walk.tensors))
+    if any(layout is not torch.strided for *_, layout in set(descriptions)):
+        return "one of its tensors is sparse"
+    needs_grad = tuple([tensor.requires_grad for tensor in inputs]) if torch.is_grad_enabled() else ()
+    tensors = descriptions, tuple(map(Tensor.stride, inputs)), needs_grad if any(needs_grad) else ()
+    structure = (
+        called,
+        *tensors,
+        switches(inputs[0].device),
+        len(function_modes()),
+        *walk.methods.values(),
+        *walk.structure,
+    )
+    return Signature(structure, tuple(walk.numbers)), inputs

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
-from fusedops.networks import flow
-from fusedops.networks.capture import ahead
-from fusedops.networks.dense import nvidia_activation
-from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features, Image
-from fusedops.networks.recognition import form_of_module
+from fusedops.graphs.branch import on_side_stream
+from fusedops.graphs.slots import Role
+from fusedops.networks import flow, modes
+from fusedops.networks.dense import has_masking_clamp, nvidia_activation
+from fusedops.networks.draws import with_our_torch
+from fusedops.networks.flow import OTHER_ARGUMENTS, Features, Image
+from fusedops.networks.methods import AsWritten, Method, Unshaped
+from fusedops.networks.twins import form_of
 from fusedops.ops.filters import upsample2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import ToRgb
@@ -50,7 +53,7 @@ def convolution(
         and _is_convolution(weight, up, padding, resample_filter)
         and (down, bool(flip_weight)) == (1, up == 1)
         and (styles.shape, styles.dtype) == (x.shape[:2], torch.float32)
-        and (noise is None or noise.dim() in (2, 4))
+        and (noise is None or (noise.dim() in (2, 4) and noise.dtype in _DTYPES))
     ):
         return OTHER_ARGUMENTS
     if not flow.is_fast(weight, x.dtype):
@@ -60,7 +63,7 @@ def convolution(
     return flow.modulated(x, m, padding, resample_filter if up == 2 else None, noise)
 
 
-def _is_layer(layer: Any, noise_mode: str) -> bool:
+def _is_layer(layer: Any, noise_mode: str, dtype: torch.dtype, gain: float = 1) -> bool:
     return (
         noise_mode in _NOISE_MODES
         and flow.is_weight(layer.weight)
@@ -68,16 +71,17 @@ def _is_layer(layer: Any, noise_mode: str) -> bool:
         and 2 * layer.padding + 1 == layer.weight.shape[-1]
         and nvidia_activation(layer, layer.activation) is not None
         and (noise_mode != "const" or not layer.use_noise or layer.noise_const.shape == (layer.resolution,) * 2)
+        and has_masking_clamp(layer.activation, layer.conv_clamp and layer.conv_clamp * gain, dtype)
     )
 
 
 def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: str, gain: float = 1) -> Features:
     blur, noise = layer.resample_filter if layer.up == 2 else None, None
-    prepared = ahead(
+    prepared = on_side_stream(
         lambda: x.prepare(_modulation(layer.weight, layer.affine(w), dtype, layer.up), dtype, layer.padding, blur)
     )
     if layer.use_noise and noise_mode == "random":
-        noise = torch.randn([x.shape[0], 1, layer.resolution, layer.resolution], device=w.device)
+        noise = modes.current().draws.randn(x.shape[0], 1, layer.resolution, layer.resolution)
     elif layer.use_noise and noise_mode == "const":
         noise = layer.noise_const[None, None]
     activation = nvidia_activation(layer, layer.activation)
@@ -98,7 +102,7 @@ def layer(
     self: Any, x: Tensor, w: Tensor, noise_mode: str = "random", fused_modconv: bool = True, gain: float = 1
 ) -> Features | AsWritten:
     fits = flow.is_input(x, self.weight, *_DTYPES) and x.shape[2:] == (self.resolution // self.up,) * 2
-    if not (fits and _is_layer(self, noise_mode) and len(w) == len(x)):
+    if not (fits and _is_layer(self, noise_mode, x.dtype, gain) and len(w) == len(x)):
         return OTHER_ARGUMENTS
     if not flow.is_fast(self.weight, x.dtype):
         return flow.NO_TENSOR_CORES
@@ -106,7 +110,7 @@ def layer(
 
 
 def _image(layer: Any, x: Features, w: Tensor, skip: Tensor | None = None) -> Image:
-    weight, styles = layer.weight.flatten(1), ahead(lambda: layer.affine(w))
+    weight, styles = layer.weight.flatten(1), on_side_stream(lambda: layer.affine(w))
     return Image(x, ToRgb(weight, styles, float(layer.weight_gain), layer.bias, layer.conv_clamp, skip))
 
 
@@ -129,25 +133,26 @@ def block(
 ) -> tuple[Features, Image | Tensor | None] | AsWritten:
     layers = [self.conv0, self.conv1] if self.in_channels else [self.conv1]
     rgb = self.torgb if self.is_last or self.architecture == "skip" else None
-    if any(form_of_module(child) != "stylegan2.layer" for child in layers) or (
-        rgb is not None and form_of_module(rgb) != "stylegan2.to_rgb"
+    if any(form_of(child) != "stylegan2.layer" for child in layers) or (
+        rgb is not None and form_of(rgb) != "stylegan2.to_rgb"
     ):
         return flow.UNKNOWN_PART
+    dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     half = (self.resolution // 2,) * 2
     if (
         others
         or self.architecture == "resnet"
         or self.channels_last
-        or not all(_is_layer(child, noise_mode) and child.resolution == self.resolution for child in layers)
+        or not all(_is_layer(child, noise_mode, dtype) and child.resolution == self.resolution for child in layers)
         or not (rgb is None or (flow.is_weight(rgb.weight) and flow.is_to_rgb(rgb.weight)))
         or ws.shape[1:] != (len(layers) + (rgb is not None), self.w_dim)
         or not len(ws)
+        or (rgb is not None and len(rgb.weight) != self.img_channels)
         or (self.in_channels and (x is None or x.shape != (len(ws), self.in_channels, *half)))
         or (img is not None and (img.shape, img.dtype) != ((len(ws), self.img_channels, *half), torch.float32))
         or (isinstance(img, Tensor) and not img.is_contiguous())
     ):
         return OTHER_ARGUMENTS
-    dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     if not flow.is_fast(self.conv1.weight, dtype):
         return flow.NO_TENSOR_CORES
     y = flow.features(self.const.repeat(len(ws), 1, 1, 1) if x is None or not self.in_channels else x)
@@ -157,9 +162,35 @@ def block(
     return y, skip if rgb is None else _image(rgb, y, ws[:, -1], skip)
 
 
-STEPS: dict[str, flow.Step] = {
-    "stylegan2.convolution": convolution,
-    "stylegan2.layer": layer,
-    "stylegan2.to_rgb": to_rgb,
-    "stylegan2.block": block,
+def _shares_weights(network: Any, arguments: Mapping[str, Any]) -> bool:
+    """Otherwise the author gives each image its own weights, through which the styles get their gradient."""
+    if arguments.get("fused_modconv") not in (None, "inference_only"):
+        return not arguments["fused_modconv"]
+    defaults = [(getattr(block, "fused_modconv_default", "inference_only"), block.training) for block in network]
+    return all(not default or (default == "inference_only" and is_training) for default, is_training in defaults)
+
+
+_WEIGHT, _BIAS = ("out_channels", "in_channels", "size", "size"), ("out_channels",)
+# ADA's updates its average in any call while it trains, so that counts as updated always.
+MAPPING = Method(is_entry=True, role=Role.MAPPING_AND_AUGMENT, averages=lambda _: ("w_avg",))
+METHODS = {
+    "stylegan2.convolution": Method(convolution, is_entry=True),
+    "stylegan2.layer": Method(
+        layer,
+        {
+            "weight": _WEIGHT,
+            "bias": _BIAS,
+            "noise_strength": (),
+            "noise_const": Unshaped.ANY,
+            "resample_filter": Unshaped.FILTER,
+        },
+        is_entry=True,
+        drawing=with_our_torch,
+    ),
+    "stylegan2.to_rgb": Method(to_rgb, {"weight": _WEIGHT, "bias": _BIAS}, is_entry=True),
+    "stylegan2.block": Method(
+        block, {"const": ("channels", "resolution", "resolution"), "resample_filter": Unshaped.FILTER}, is_entry=True
+    ),
+    "stylegan2.synthesis": Method(is_entry=True, is_chain=True, role=Role.MAIN, ignores_weight_switch=_shares_weights),
+    "stylegan2.mapping": MAPPING,
 }

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.networks import flow, modes
-from fusedops.networks.capture import ahead, catch_up
-from fusedops.networks.flow import OTHER_ARGUMENTS, AsWritten, Features
+from fusedops.graphs.branch import on_side_stream, side_stream_waits_for_main
+from fusedops.graphs.slots import Role
+from fusedops.networks import flow, modes, stylegan2
+from fusedops.networks.flow import OTHER_ARGUMENTS, Features
+from fusedops.networks.methods import AsWritten, Method, Unshaped
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
@@ -48,7 +50,7 @@ def _modulation(layer: Any, w: Tensor) -> Modulation:
     return Modulation(layer.weight, styles, not layer.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
 
 
-def _product(layer: Any, x: Tensor, w: Tensor) -> Tensor:
+def _product(layer: Any, source: Features, w: Tensor, bias: Tensor | None) -> Tensor:
     """A 1 x 1 convolution and its bias. The result has the spare channels that the next layer's product wants.
 
     The bias is the weight of a spare channel of ones, so it joins the sum in float32. Added to the float16 result, it
@@ -58,10 +60,12 @@ def _product(layer: Any, x: Tensor, w: Tensor) -> Tensor:
 
     def prepare() -> Tensor:
         weights = modulated_conv2d.per_image(_modulation(layer, w), torch.float16, 1, not layer.is_torgb)
-        weights[:, :outputs, inputs] = layer.bias
+        if bias is not None:
+            weights[:, :outputs, inputs] = bias
         return weights
 
-    weights, x = ahead(prepare), x.to(torch.float16)
+    weights, x = on_side_stream(prepare), source.x.to(torch.float16)
+    del source.x  # The caller still refers to `source`, and the filters need the memory.
     if x.shape[1] == inputs:
         x = functional.pad(x, [0, 0, 0, 0, 0, weights.shape[2] - inputs], value=1)
     else:  # Only an earlier product makes spare channels, so the program does not hold this tensor.
@@ -72,15 +76,15 @@ def _product(layer: Any, x: Tensor, w: Tensor) -> Tensor:
 def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor:
     """The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu."""
     mode, padding = modes.current(), layer.weight.shape[-1] - 1
-    if not mode.learns:
+    if not mode.needs_grad:
         return x.convolve(
-            ahead(lambda: x.prepare(_modulation(layer, w), dtype, padding, None)), bias=layer.bias
+            on_side_stream(lambda: x.prepare(_modulation(layer, w), dtype, padding, None)), bias=layer.bias
         ).tensor()
     m, act = _modulation(layer, w), x.act
 
     def compute(image: Tensor, weight: Tensor, styles: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor]:
         source, own = Features(image, act, True), m._replace(weight=weight, styles=styles, input_gain=gain)
-        with modes.within(mode._replace(learns=torch.is_grad_enabled())):
+        with modes.within(mode._replace(needs_grad=torch.is_grad_enabled())):
             return (source.convolve(source.prepare(own, dtype, padding, None), bias=bias).tensor(),)
 
     # The author's layer keeps only its input. Keeping the convolution's input and result too would triple that.
@@ -92,7 +96,7 @@ def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor
 def _update_magnitude(layer: Any, x: Tensor) -> None:
     square = torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel()
     layer.magnitude_ema.copy_(square.lerp(layer.magnitude_ema, layer.magnitude_ema_beta))
-    catch_up()
+    side_stream_waits_for_main()
 
 
 def layer(
@@ -117,16 +121,21 @@ def layer(
     source = flow.features(x)
     if update_emas:
         _update_magnitude(self, source.x[:, :inputs])
-    y = _product(self, source.x, w) if _is_product(self.weight, dtype, size - 1) else _convolved(self, source, w, dtype)
+    late_bias = None
+    if not _is_product(self.weight, dtype, size - 1):
+        y = _convolved(self, source, w, dtype)
+    elif self.is_torgb and modes.current().needs_grad:
+        # Path length does not reach this bias. As one of the product's weights it would get zeros in place of None.
+        y, late_bias = _product(self, source, w, None), self.bias
+    else:
+        y = _product(self, source, w, self.bias)
     gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
-    operands = (y, self.up_filter, self.down_filter, None)
+    operands = (y, self.up_filter, self.down_filter, late_bias)
     numbers = {"up": self.up_factor, "down": self.down_factor, "padding": self.padding, "clamp": self.conv_clamp}
     settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)._replace(
         keep_nan=False
     )
-    if needs_gradient(operands[1:]):  # The kernels have no gradient for a filter.
-        y = filtered_lrelu.filtered_lrelu(*operands, gain=gain, slope=slope, **numbers)
-    elif needs_gradient([y]):
+    if needs_gradient(operands):
         y = filtered_lrelu.recorded(*operands, settings)
     else:
         y, _ = filtered_lrelu.evaluate(*operands, None, False, settings)
@@ -159,8 +168,29 @@ def fourier_features(self: Any, w: Tensor) -> Tensor | AsWritten:
     return result.permute(0, 3, 1, 2)
 
 
-STEPS: dict[str, flow.Step] = {
-    "stylegan3.convolution": convolution,
-    "stylegan3.layer": layer,
-    "stylegan3.input": fourier_features,
+def _updated(arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    return ("magnitude_ema",) if arguments.get("update_emas") else ()
+
+
+METHODS = {
+    "stylegan3.convolution": Method(convolution, is_entry=True),
+    "stylegan3.layer": Method(
+        layer,
+        {
+            "weight": ("out_channels", "in_channels", "conv_kernel", "conv_kernel"),
+            "bias": ("out_channels",),
+            "magnitude_ema": (),
+            "up_filter": Unshaped.FILTER,
+            "down_filter": Unshaped.FILTER,
+        },
+        is_entry=True,
+        averages=_updated,
+    ),
+    "stylegan3.input": Method(
+        fourier_features,
+        {"weight": ("outputs", "channels"), "transform": (3, 3), "freqs": ("channels", 2), "phases": ("channels",)},
+        is_entry=True,
+    ),
+    "stylegan3.synthesis": Method(is_entry=True, is_chain=True, role=Role.MAIN, averages=_updated),
+    "stylegan3.mapping": stylegan2.MAPPING,
 }

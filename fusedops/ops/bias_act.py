@@ -214,17 +214,6 @@ class _BiasAct(torch.autograd.Function):
         return dx, None if site.sums_dtype is None else db, None, None
 
 
-class _SparingBiasAct(_BiasAct):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return _BiasAct.forward(ctx, x, b, dim, formula)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None,) * 4 if dy is None else _BiasAct.backward(ctx, dy)
-
-
 class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dy: Tensor, ref: Tensor | None, b: Tensor | None, site: _Site) -> tuple[Tensor, Tensor]:
@@ -268,14 +257,12 @@ def _prepare(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> tuple[T
     return (x, None, 0, formula) if b is None else (x, as_bias(b, x, dim), dim, formula)
 
 
-def add_and_clamp(x: Tensor, b: Tensor | None, clamp: float | None) -> Tensor:
-    """A linear `bias_act`, for tensors that reach the kernel. Where a backward pass brings no gradient, x and b get
-    none, as from torch's own ops. `bias_act` gives them zeros, which an optimizer takes for a step."""
-    formula = make_formula("linear", None, None, clamp)
-    return x if b is None and _is_identity(formula) else _apply_sparing(*_prepare(x, b, 1, formula))
+def plugin_masks_gradient(clamp: float | None, dtype: torch.dtype) -> bool:
+    """NVIDIA's kernel finds the clipped values by comparing its stored output with the clamp. If `dtype` rounds the
+    clamp down it finds none, and the gradient passes."""
+    return clamp is None or _rounded(clamp, dtype) >= _rounded(clamp, torch.float32)
 
 
-_apply_sparing: Callable[..., Tensor] = bare_apply(_SparingBiasAct)
 _OP = dispatch.Op(
     "bias_act",
     Formula,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 from typing import Any, NamedTuple, Sequence
 
 import torch
@@ -89,9 +90,16 @@ def _arranged(weights: Tensor, arrangement: Arrangement) -> Tensor:
     return weights
 
 
+# Turing's TU116 and TU117 have compute capability 7.5, and no tensor cores.
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bMX[45]50|\bT([4-6]\d0|1000|1200|2000)\b|CMP 30HX")
+# The data-centre chips, whose TF32 rate is 7 to 15 times that of float32. On the others it is at most twice that, and
+# so it is on the H20, which has most of its tensor cores' rate cut.
+_WITH_FAST_TF32 = ((8, 0), (9, 0), (10, 0), (10, 3))
+
+
 @functools.lru_cache(maxsize=None)
-def _generation(device: torch.device) -> int:
-    return int(torch.cuda.get_device_capability(device)[0])
+def _card(device: torch.device) -> tuple[tuple[int, int], str]:
+    return torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device)
 
 
 def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
@@ -99,9 +107,20 @@ def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     them cuDNN chooses an FFT that takes a hundred times as long and tens of gigabytes."""
     if device.type != "cuda":
         return True  # The host stand-in.
-    major = _generation(device)
-    suits = major >= 7 if dtype is torch.float16 else major >= 8 and (dtype is torch.bfloat16 or tf32_switches()[0])
-    return bool(suits and torch.backends.cudnn.enabled)
+    capability, name = _card(device)
+    if capability < (7, 0) or not torch.backends.cudnn.enabled:
+        return False
+    if capability < (8, 0):
+        return dtype is torch.float16 and not _WITHOUT_TENSOR_CORES.search(name)
+    return dtype is not torch.float32 or tf32_switches()[0]
+
+
+def is_3xtf32_quicker(device: torch.device) -> bool:
+    """Whether three TF32 products take less time than one in float32."""
+    if device.type != "cuda":
+        return True  # The host stand-in.
+    capability, name = _card(device)
+    return capability in _WITH_FAST_TF32 and not re.search(r"\bH20\b", name) and bool(torch.backends.cudnn.enabled)
 
 
 def arrangement_for(m: Modulation, dtype: torch.dtype, width: int, padding: int, upsampling: bool) -> Arrangement:

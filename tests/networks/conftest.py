@@ -6,7 +6,9 @@ import torch
 
 import fusedops
 from fusedops import _native
-from fusedops.networks import graphs, patching
+from fusedops.graphs import cuda, slots
+from fusedops.networks import checks, patching, plans
+from tests.host import graphs as host_graphs
 from tests.networks import families
 
 
@@ -16,9 +18,50 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("family", [real] if real else families.NAMES)
 
 
+@pytest.fixture
+def forget(monkeypatch):
+    """Makes fusedops forget every call that it has seen."""
+
+    def afresh():
+        slots.free_all()
+        monkeypatch.setattr(slots, "_slots", {})
+        monkeypatch.setattr(plans, "_plans", {})
+        monkeypatch.setattr(plans, "_similars", {})
+        monkeypatch.setattr(checks, "_budget", checks._Budget())
+
+    return afresh
+
+
 @pytest.fixture(autouse=True)
-def _afresh(monkeypatch, fused_without_tf32):
-    monkeypatch.setattr(graphs, "_devices", {})
+def _afresh(monkeypatch, forget, fused_without_tf32):
+    """The checks would hide a fault from a test, so they are off unless it asks for `checked`."""
+    monkeypatch.setenv("FUSEDOPS_CHECKS", "0")
+    monkeypatch.setattr(checks, "distrusted", set())
+    forget()
+    yield
+    slots.free_all()
+    assert not checks.distrusted  # An error in our code also ends with the author's results.
+
+
+@pytest.fixture
+def bytes_in_pools():
+    """An earlier test's own graph may have left a workspace of cuBLAS in its pool."""
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return lambda: sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0))
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    monkeypatch.delenv("FUSEDOPS_CHECKS")
+
+
+@pytest.fixture
+def with_graphs(monkeypatch, kernel_device):
+    if not cuda.IS_SUPPORTED:
+        pytest.skip("graphs need torch 2.3")
+    if kernel_device.type == "cpu":
+        host_graphs.install(monkeypatch)
 
 
 @pytest.fixture

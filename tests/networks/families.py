@@ -2,11 +2,15 @@
 
 import importlib
 
+import pytest
 import torch
 
+from fusedops.graphs import slots
 from tests.networks import miniatures
 
 NAMES = ("stylegan2", "stylegan3-t", "stylegan3-r", "rosinality")
+# For what the host stand-in cannot show.
+on_a_gpu = pytest.mark.parametrize("kernel_device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
 
 def _miniature(name, half):
@@ -83,6 +87,14 @@ def draw(network, z, random=False, psi=1, **options):
 
 def layers(network):
     return [module for module in network.modules() if type(module).__name__ in ("SynthesisLayer", "StyledConv")]
+
+
+def recordings():
+    return sum(len(slot.recordings) for slot in slots._slots.values())
+
+
+def has_backward_graphs():
+    return any(slot.pool and slot.pool.has_backward for slot in slots._slots.values())
 
 
 def difference(got, want):

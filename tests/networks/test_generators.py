@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.networks import graphs
+from fusedops.graphs.nested import tensors_in
 from tests.helpers import needs_torch, skip_without_channels_last, skip_without_convolutions
 from tests.networks import miniatures
 from tests.networks.families import assert_same, difference, draw, latents, layers
 from tests.networks.miniatures import stylegan3
 
-CALLS = 5  # Enough for a graph to be captured and replayed.
+CALLS = 5  # Enough for a graph to be captured and replayed, on a GPU.
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -66,7 +66,7 @@ def test_a_products_bias_is_not_rounded_to_the_steps_of_its_result(kernel_device
 
 def watch(modules, seen):
     def keep(module, inputs, output):
-        seen.append((type(module).__name__, [tensor.clone() for tensor in graphs.tensors_in((inputs, output))]))
+        seen.append((type(module).__name__, [tensor.clone() for tensor in tensors_in((inputs, output))]))
 
     return [module.register_forward_hook(keep) for module in modules]
 
@@ -124,7 +124,7 @@ def test_the_parts_can_be_called_one_at_a_time(pair):
         results = []
         for part in (module, twins[module]):
             torch.manual_seed(1)
-            results.append(graphs.tensors_in(part(*inputs)))
+            results.append(tensors_in(part(*inputs)))
         for got, want in zip(results[1], results[0]):
             assert_same(got, want)
 

@@ -1,6 +1,5 @@
 """Calls that repeat are replayed as CUDA graphs, within bounds, and never at the program's expense."""
 
-import gc
 import random
 import threading
 
@@ -8,28 +7,25 @@ import pytest
 import torch
 
 from fusedops._compat import tf32_switches
-from fusedops.networks import capture, graphs
+from fusedops.graphs import cuda, slots
 from fusedops.ops import modulated_conv2d
-from tests.networks.families import assert_same, difference, draw, latents
+from tests.networks.families import assert_same, difference, draw, latents, on_a_gpu, recordings
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not capture.IS_SUPPORTED, reason="needs torch 2.1")]
+pytestmark = pytest.mark.usefixtures("with_graphs")
 
 
 @pytest.fixture
-def warm(build):
+def warm(pair):
     """A pair of networks, and latents for which the fast one has its graphs."""
-    plain, fast = build(torch.device("cuda"))
+    plain, fast = pair
     z = latents(plain)
     for _ in range(3):
         draw(fast, z)
-    assert count() > 0
+    assert recordings() > 0
     return plain, fast, z
 
 
-def count():
-    return sum(device.count() for device in graphs._devices.values())
-
-
+@on_a_gpu
 def test_a_replay_launches_nothing_from_python_and_keeps_its_results(warm, launches):
     plain, fast, z = warm
     assert launches(draw, fast, z) == []
@@ -38,6 +34,7 @@ def test_a_replay_launches_nothing_from_python_and_keeps_its_results(warm, launc
         assert_same(got, draw(plain, given))
 
 
+@on_a_gpu
 def test_side_streams_and_threads_take_turns(warm):
     plain, fast, _ = warm
     inputs, results = [latents(plain) for _ in range(32)], {}
@@ -59,8 +56,8 @@ def test_side_streams_and_threads_take_turns(warm):
         assert_same(results[index], draw(plain, given))
 
 
-def test_nothing_is_captured_while_another_thread_might_use_the_gpu(build):
-    plain, fast = build(torch.device("cuda"))
+def test_nothing_is_captured_while_another_thread_might_use_the_gpu(pair):
+    plain, fast = pair
     z, done = latents(plain), threading.Event()
     thread = threading.Thread(target=done.wait)
     thread.start()
@@ -69,10 +66,14 @@ def test_nothing_is_captured_while_another_thread_might_use_the_gpu(build):
     finally:
         done.set()
         thread.join()
-    assert count() == 0
+    assert recordings() == 0
     assert_same(images[-1], draw(plain, z))
+    for _ in range(8):
+        draw(fast, z)
+    assert recordings() > 0
 
 
+@on_a_gpu
 def test_the_programs_own_graph(warm):
     plain, fast, z = warm
     graph = torch.cuda.CUDAGraph()
@@ -84,16 +85,17 @@ def test_the_programs_own_graph(warm):
     assert_same(draw(fast, z), image)
 
 
-def test_inference_mode_on_either_side(build):
-    plain, fast = build(torch.device("cuda"))
+def test_inference_mode_on_either_side(pair):
+    plain, fast = pair
     z = latents(plain)
     for inference in (True, True, True, True, False, True):
         with torch.inference_mode(inference):
             image = draw(fast, z, random=True)
         assert image.is_inference() == inference
-    assert count() > 0
+    assert recordings() > 0
 
 
+@on_a_gpu
 def test_the_tf32_switch_is_obeyed(warm, monkeypatch):
     plain, fast, z = warm
     want = draw(plain, z)
@@ -104,79 +106,71 @@ def test_the_tf32_switch_is_obeyed(warm, monkeypatch):
     assert_same(draw(fast, z), want)
 
 
-def test_without_tf32_the_authors_convolutions_are_replayed(build, monkeypatch, launches):
+@on_a_gpu
+def test_without_tf32_the_authors_convolutions_are_replayed(pair, monkeypatch, launches):
     monkeypatch.setattr(modulated_conv2d, "tf32_switches", tf32_switches)
-    plain, fast = build(torch.device("cuda"))
+    plain, fast = pair
     z = latents(plain)
     assert "modulate" not in launches(draw, fast, z)
     for _ in range(4):
         assert_same(draw(fast, z), draw(plain, z))
-    assert count() > 0
+    assert recordings() > 0
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert "modulate" in launches(draw, fast, z)
 
 
 def test_the_number_of_graphs_is_bounded(warm, monkeypatch):
     plain, fast, z = warm
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 3)
+    monkeypatch.setattr(slots, "MAX_RECORDINGS", 3)
     for psi in (0.1, 0.2, 0.3, 0.4, 0.5, 0.1):
         for _ in range(7):
             assert_same(draw(fast, z, psi=psi), draw(plain, z, psi=psi))
-            assert count() <= 3
+            assert all(len(slot.recordings) <= 3 for slot in slots._slots.values())
 
 
 @pytest.mark.parametrize("share", [1e-9, 0.6], ids=["the graph is too large", "too little is free"])
-def test_memory_is_bounded(build, monkeypatch, share):
-    monkeypatch.setattr(graphs, "MEMORY_SHARE", share)
-    plain, fast = build(torch.device("cuda"))
+def test_memory_is_bounded(pair, monkeypatch, share):
+    monkeypatch.setattr(slots, "MEMORY_SHARE", share)
+    plain, fast = pair
     z = latents(plain)
     for _ in range(8):
         assert_same(draw(fast, z), draw(plain, z))
-    assert count() == 0
+    assert recordings() == 0
 
 
 def fail_for_memory():
     torch.empty(1 << 50, device="cuda")
 
 
+@on_a_gpu
 @pytest.mark.parametrize(
     "spoil", [fail_for_memory, lambda: torch.ones(1, device="cuda").item()], ids=["memory", "sync"]
 )
-def test_a_failed_capture_leaves_everything_working(build, monkeypatch, spoil):
-    plain, fast = build(torch.device("cuda"))
-    record, z = capture.Pool.record, latents(plain)
+def test_a_failed_capture_leaves_everything_working_and_keeps_no_memory(pair, monkeypatch, bytes_in_pools, spoil):
+    plain, fast = pair
+    capture, z = cuda.Pool.capture, latents(plain)
+
+    def spoiled(pool, passes):
+        (one,) = passes
+        return capture(pool, [one._replace(function=lambda inputs: (one.function(inputs), spoil()))])
+
     with monkeypatch.context() as patch:
-        patch.setattr(capture.Pool, "record", lambda pool, bodies: record(pool, [lambda: (bodies[0](), spoil())]))
+        patch.setattr(cuda.Pool, "capture", spoiled)
         for _ in range(5):
             assert_same(draw(fast, z), draw(plain, z))
-    assert count() == 0
+    assert recordings() == 0
     assert draw(fast, z, random=True).isfinite().all()
     torch.cuda.empty_cache()
-    for _ in range(5):
+    assert not bytes_in_pools()
+    for _ in range(8):
         assert_same(draw(fast, z[:1]), draw(plain, z[:1]))
-    assert count() > 0
+    assert recordings() > 0
 
 
-def test_graphs_go_with_their_network_and_give_way_to_training(build):
-    for ending in ("deleted", "trained"):
-        plain, fast = build(torch.device("cuda"))
-        z = latents(plain)
-        for _ in range(4):
-            assert_same(draw(fast, z), draw(plain, z))
-        assert count() > 0
-        if ending == "trained":
-            draw(fast, z.requires_grad_())
-            assert not [role for device in graphs._devices.values() for role in device.pools if role.name != "SMALL"]
-        else:
-            del fast
-            gc.collect()
-            assert count() == 0
-
-
-def test_style_mixing_still_draws_in_python(build, family):
+def test_style_mixing_still_draws_in_python(pair, family):
     if family != "rosinality":
         pytest.skip("only rosinality's generator mixes styles itself")
-    plain, fast = build(torch.device("cuda"))
+    plain, fast = pair
     styles = [latents(plain), latents(plain)]
     for seed in range(8):
         images = []
@@ -184,4 +178,4 @@ def test_style_mixing_still_draws_in_python(build, family):
             random.seed(seed)
             images.append(network(styles, randomize_noise=False)[0])
         assert_same(images[1], images[0])
-    assert count() > 0
+    assert recordings() > 0

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import LEAVE_GLOO, RUN, TORCHRUN, needs_torch, needs_torchrun, output_of
 
 PROGRAM = """
 import copy, os, pytest, sys, torch, fusedops
 root, device, real = sys.argv[1:]
 sys.path += [root, os.getcwd()]
-from fusedops.networks import capture, graphs, patching
+from fusedops.graphs import cuda
+from fusedops.networks import checks, patching
 from fusedops.ops import modulated_conv2d
 from tests import host
 from tests.networks import families
@@ -35,13 +38,14 @@ for networks in (plain, fast):
 first = results[1].clone()
 torch.distributed.broadcast(first, 0)
 assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
-assert any(device.trains for device in graphs._devices.values()) == (device == "cuda" and capture.IS_SUPPORTED)
+assert families.has_backward_graphs() == (device == "cuda" and cuda.IS_SUPPORTED) and not checks.distrusted
 print("agree")
 """
 
 
 @needs_torch(2, 0)
 @needs_torchrun
+@pytest.mark.usefixtures("checked")
 def test_two_ranks_share_the_authors_gradients(kernel_device, tmp_path, request):
     (tmp_path / "ranks.py").write_text(PROGRAM + LEAVE_GLOO)
     real = request.config.getoption("--family")

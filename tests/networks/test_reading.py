@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch.utils import data
 
-from fusedops.networks import capture, graphs, reading
+from fusedops.graphs import threads
+from fusedops.networks import reading
 from tests.helpers import RUN, python
 from tests.networks import miniatures
-from tests.networks.families import draw, latents
+from tests.networks.families import draw, latents, recordings
 
 transforms = pytest.importorskip("torchvision.transforms")
 Image = pytest.importorskip("PIL.Image")
@@ -39,7 +40,7 @@ def faces():
 
 
 def is_reading():
-    return any(thread.name.startswith(capture.READER) for thread in threading.enumerate())
+    return any(thread.name.startswith(threads.READER) for thread in threading.enumerate())
 
 
 @pytest.fixture
@@ -51,15 +52,15 @@ def start(monkeypatch):
 def assert_same_epochs(start, make, reads_ahead, between=lambda *_: None):
     def epochs():
         torch.manual_seed(1)
-        loader, seen, threads = make(faces()), [], []
+        loader, seen, reading_at = make(faces()), [], []
         for _ in range(2):
             batches = iter(loader)
             seen.append(torch.tensor(len(batches)))
             for step, batch in enumerate(batches):
                 seen += [batch, torch.tensor(batch.stride()), torch.rand(1)]
-                threads.append(is_reading())
+                reading_at.append(is_reading())
                 between(loader.dataset, step)
-        return seen, any(threads)
+        return seen, any(reading_at)
 
     want, _ = epochs()
     start()
@@ -153,4 +154,4 @@ def test_its_thread_does_not_keep_a_graph_from_being_captured(start, build):
         draw(fast, z)
         assert batch.is_pinned()
         assert is_reading()
-    assert graphs._device().count() > 0
+    assert recordings() > 0

@@ -9,7 +9,7 @@ import pytest
 
 from fusedops.diagnosis.survey import survey
 from fusedops.dropin import acceleration
-from fusedops.networks import digests
+from fusedops.networks import digests, plans
 from tests import repositories
 from tests.helpers import RUN, python
 from tests.networks import miniatures
@@ -67,7 +67,7 @@ G(torch.randn(1, 16), None)
 functions = {{name: getattr(kind, "forward", kind) for name, kind in vars(network).items()}}
 print(json.dumps([name for name, function in functions.items() if hasattr(function, "__wrapped__")]))
 """
-WRAPPED = {"modulated_conv2d", "FullyConnectedLayer", "MappingNetwork", "ToRGBLayer"}
+WRAPPED = {"modulated_conv2d", "MappingNetwork", "ToRGBLayer"}
 WRAPPED |= {"DiscriminatorBlock", "Discriminator"}
 WRAPPED |= {"SynthesisLayer", "SynthesisBlock", "SynthesisNetwork"}
 
@@ -95,13 +95,11 @@ def test_a_changed_method_is_left_alone_and_the_log_says_so(tmp_path):
         "import",
         SOURCE.replace("self.act_gain * gain", "gain"),
         FUSEDOPS_LOG="1",
-        FUSEDOPS_ACCELERATE_TRAINING="0",
     )
     assert wrapped == WRAPPED - {"SynthesisLayer"}
     differs = "runs as written: it differs from every version that fusedops knows."
     assert f"fusedops: SynthesisLayer.forward of network {differs}" in log
-    reason = "a gradient is needed, and FUSEDOPS_ACCELERATE_TRAINING is off."
-    assert f"fusedops: SynthesisBlock.forward of network runs as written: {reason}" in log
+    assert f"fusedops: SynthesisBlock.forward of network runs as written: {plans.NOT_A_WHOLE_NETWORK}." in log
 
 
 def test_scan_says_the_same(tmp_path, monkeypatch):

@@ -3,17 +3,17 @@
 import gc
 import pickle
 import random
-import sys
 import weakref
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.networks import graphs, modes
+from fusedops.networks import modes
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training import convolution
 from tests.helpers import needs_torch, skip_without_convolutions
+from tests.networks.actions import Program, gradfix_of
 from tests.networks.families import assert_same, difference, draw, judge, layers
 from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
 
@@ -88,23 +88,23 @@ def test_mixed_precision_is_as_accurate_as_the_authors(mixed, phase):
     assert 0 < difference(gradients(fast), want) <= 1.5 * difference(gradients(plain), want)
 
 
-def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatch):
+def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatch, forget):
     _, fast, data = mixed
     calls, whole = [], convolution.convolution
     monkeypatch.setattr(convolution, "convolution", lambda *a, **k: calls.append(1) or whole(*a, **k))
     want = [gradients_of(phase, *fast, *data) for phase in PHASES]
     assert not calls
     monkeypatch.setattr(modulated_conv2d, "tf32_switches", lambda: (False, False))
+    forget()  # Plans know torch's switch, and not this one.
     gradients_of("generator", *fast, *data, force_fp32=True)
     assert not calls
-    monkeypatch.setattr(graphs, "_devices", {})
-    monkeypatch.setattr(graphs, "_FIRST_PATIENCE", 99)  # A replay calls nothing.
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")  # A replay calls nothing.
     is_all_half = all(getattr(layer, "use_fp16", False) for layer in layers(fast[0]))  # A real StyleGAN3 this small is.
     for phase, wanted in zip(PHASES, want):
         assert difference(gradients_of(phase, *fast, *data), wanted) < 0.05
         assert bool(calls) != (is_all_half and phase == "path length")
         calls.clear()
-    assert modes.current() == modes.Mode()
+    assert modes.outer() is None
 
 
 def test_the_losses_agree_over_a_run(gans, request, family):
@@ -193,10 +193,8 @@ def test_frozen_layers_get_no_gradient(gans):
 
 
 def test_no_weight_gradients_is_obeyed(gans, monkeypatch):
-    _, (_, discriminator), (_, reals) = gans()
-    gradfix = modes.gradfix_in(vars(sys.modules[type(discriminator).forward.__module__]))
-    if gradfix is None:
-        pytest.skip("this network has no conv2d_gradfix")
+    _, (generator, discriminator), (_, reals) = gans()
+    gradfix = gradfix_of(Program(generator, discriminator))
     monkeypatch.setattr(gradfix, "enabled", True)
     scores = judge(discriminator.requires_grad_(), reals)
     monkeypatch.setattr(gradfix, "weight_gradients_disabled", True)

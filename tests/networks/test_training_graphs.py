@@ -6,17 +6,13 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.networks import capture, graphs, training_graphs
+from fusedops.graphs import cuda, slots
+from fusedops.networks import plans, replays, training
 from tests.networks import families
-from tests.networks.families import difference, draw, judge, latents
-from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
+from tests.networks.families import difference, draw, has_backward_graphs, judge, latents, on_a_gpu
+from tests.networks.training import CLOSE, PHASES, gradients_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not capture.IS_SUPPORTED, reason="needs torch 2.1")]
-
-
-@pytest.fixture
-def kernel_device():
-    return torch.device("cuda")
+pytestmark = pytest.mark.usefixtures("with_graphs")
 
 
 @pytest.fixture
@@ -25,7 +21,7 @@ def warm(gans):
     plain, fast, data = gans()
     for phase in PHASES * 3:
         gradients_of(phase, *fast, *data)
-    assert all(device.trains for device in graphs._devices.values())
+    assert has_backward_graphs()
     return plain, fast, data
 
 
@@ -43,6 +39,7 @@ def assert_agree(program, plain, fast):
     assert difference(gradients_after(program, fast), gradients_after(program, plain)) < CLOSE
 
 
+@on_a_gpu
 def test_each_phase_is_replayed_on_new_weights_and_data(warm, launches):
     plain, fast, data = warm
     for phase in PHASES * 2:
@@ -84,8 +81,7 @@ def test_a_backward_pass_outlives_its_graph_and_its_settings(warm):
 
     def program(generator, discriminator):
         loss = judge(discriminator, draw(generator, z, random=True).mul_(0.5)).square().mean()
-        for device in graphs._devices.values():
-            device.release()
+        slots.free_all()
         for layer in families.layers(generator):
             layer.register_forward_hook(lambda *_: pytest.fail("this hook came after the forward pass"))
         loss.backward()
@@ -115,111 +111,46 @@ def test_hooks_on_parameters_fire_once_for_each_backward_pass(gans):
     assert difference(fired[-1], fired[0]) < CLOSE
 
 
-def test_a_late_edit_is_an_error_and_never_a_wrong_gradient(warm):
-    _, fast, data = warm
-    loss = loss_of("generator", *fast, *data)
-    next(fast[1].parameters()).mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
+@on_a_gpu
 @pytest.mark.parametrize("obstacle", ["memory", "sync"])
 def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
     plain, fast, data = gans()
     if obstacle == "memory":
-        monkeypatch.setattr(graphs, "MEMORY_SHARE", 1e-9)
+        monkeypatch.setattr(slots, "MEMORY_SHARE", 1e-9)
     else:
-        bodies = training_graphs._Call.bodies
-        spoil = lambda: torch.ones(1, device="cuda").item()  # noqa: E731
-        monkeypatch.setattr(training_graphs._Call, "bodies", lambda *given: [*bodies(*given), spoil])
+        passes, spoil = replays.Replays._passes, cuda.Pass([], lambda _: torch.ones(1, device="cuda").item())
+        monkeypatch.setattr(replays.Replays, "_passes", lambda *given: [*passes(*given), spoil])
     for phase in PHASES * 4:
         assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
-    assert not any(device.trains for device in graphs._devices.values())
+    assert not has_backward_graphs()
 
 
-def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_its_pool(gans, monkeypatch):
-    plain, fast, data = gans()
-    monkeypatch.setattr(graphs, "_PAUSE", 12)
-    device = graphs._device()
+def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_a_pool(gans, monkeypatch):
+    plain, fast, data = gans(batch=2)
+    monkeypatch.setattr(slots, "LITTLE", 0)
 
     def has_pool_after(phases):
         for phase in phases:
             assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
-        return graphs.Role.MAIN in device.pools
+        return has_backward_graphs()
 
-    assert has_pool_after(["R1", *["generator"] * 4])
-    with monkeypatch.context() as patch:
-        patch.setattr(graphs, "MEMORY_SHARE", 1e-9)
-        assert not has_pool_after(["R1"])
-    for _ in range(2):
-        assert not has_pool_after(["generator"] * 8)
-        assert not has_pool_after(["R1"])
-    assert graphs.Role.JUDGE in device.pools
-    assert has_pool_after(["generator"] * 14)  # R1 has stopped coming.
     assert not has_pool_after(["R1"])
+    for similar in plans._similars.values():
+        similar.needs.update(dict.fromkeys(similar.needs, 1 << 50))
+    assert has_pool_after(["generator"] * 3)
+    assert not has_pool_after(["R1"])
+    assert not has_pool_after(["generator"] * 5)  # The graphs did not pay, so the next ones wait longer.
+    assert has_pool_after(["generator"])
 
 
-def test_a_rare_phase_runs_without_a_graph_only_once(gans, launches):
-    _, fast, data = gans()
+def test_a_rare_phase_runs_without_a_graph_only_once(gans, monkeypatch):
+    _, fast, data = gans(batch=2)
     for phase in [*PHASES, *["generator"] * 2, *PHASES]:
         gradients_of(phase, *fast, *data)
+    monkeypatch.setattr(training._Visit, "_forward", lambda _: pytest.fail("this call has no graph"))
+    monkeypatch.setattr(training._Visit, "_fused", lambda *_: pytest.fail("this derivative has no graph"))
     for phase in PHASES:
-        assert not {"modulate_backward", "residual_block"} & set(launches(gradients_of, phase, *fast, *data))
-
-
-def test_a_pool_that_began_with_a_guess_ends_with_what_it_needs(gans, monkeypatch):
-    plain, fast, data = gans()
-    slabs, start = [], capture.Pool.__init__
-    monkeypatch.setattr(capture, "LITTLE", 0)
-    monkeypatch.setattr(capture.Pool, "__init__", lambda pool, *given: slabs.append(given[1]) or start(pool, *given))
-    for _ in range(4):
-        assert difference(gradients_of("R1", *fast, *data), gradients_of("R1", *plain, *data)) < CLOSE
-    guess, need = slabs[:2]
-    assert 0 < guess != need > 0
-
-
-def test_the_memory_of_generations_graphs_is_returned_before_training(gans):
-    _, (generator, _), (z, _) = gans()
-    with torch.no_grad():
-        for _ in range(4):
-            draw(generator, z)
-    handle = graphs._device().pools[graphs.Role.MAIN]._handle
-
-    def has_idle_pieces():
-        pieces = torch.cuda.memory_snapshot()
-        return any(piece["segment_pool_id"] == handle and not piece["allocated_size"] for piece in pieces)
-
-    assert has_idle_pieces()
-    draw(generator.requires_grad_(), z)
-    assert not has_idle_pieces()
-
-
-def test_a_slab_is_freed_with_its_pool():
-    x, slab = torch.randn(64, 64, device="cuda"), 1 << 30
-
-    def body():
-        with torch.enable_grad():
-            leaf = x.detach().requires_grad_()
-            torch.autograd.grad((leaf @ leaf).sum(), leaf)
-
-    body()
-    torch._C._cuda_clearCublasWorkspaces()  # An earlier test may have used the same stream.
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    recorded = capture.Pool([torch.cuda.Stream(), torch.cuda.Stream()], slab).record([body])
-    assert torch.cuda.memory_reserved() - before >= slab
-    del recorded
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() - before < slab / 4
-
-
-def test_a_fragmented_pool_is_replaced_by_one_piece(gans, monkeypatch):
-    plain, fast, data = gans()
-    monkeypatch.setattr(capture.Pool, "is_fragmented", lambda pool: pool.need > 1.2 * pool.slab)
-    for phase in PHASES * 7:
-        assert difference(gradients_of(phase, *fast, *data), gradients_of(phase, *plain, *data)) < CLOSE
-    (device,) = graphs._devices.values()
-    assert device.pools[graphs.Role.MAIN].slab > 0
+        gradients_of(phase, *fast, *data)
 
 
 def test_the_networks_own_averages_are_updated_once_a_call(gans, family):

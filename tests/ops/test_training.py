@@ -1,7 +1,5 @@
 """The differentiable pieces of a fused network, against float64 autograd."""
 
-import types
-
 import pytest
 import torch
 from torch.nn import functional
@@ -66,8 +64,13 @@ def a_pass(channels, out, has_rgb, evaluate):
     return run
 
 
-def plain_pass(*arguments):
-    return styled_act.composed(*arguments, impl="ref")
+def plain_pass(x, act, out, rgb):
+    """As in NVIDIA's plugin, the gradient passes toRGB's clamp."""
+    y, image = styled_act.composed(x, act, out, rgb, impl="ref")
+    if rgb is None:
+        return y, image
+    _, unclamped = styled_act.composed(x, act, None, rgb._replace(clamp=None), impl="ref")
+    return y, image.detach() + (unclamped - unclamped.detach())
 
 
 @DTYPES
@@ -233,13 +236,14 @@ def test_split_products_stay_within_their_bound(kernel_device, kind, monkeypatch
     assert not torch.backends.cudnn.allow_tf32
 
 
-def test_no_weight_gradients_holds_for_the_pass_that_it_surrounds(kernel_device):
-    gradfix = types.SimpleNamespace(enabled=True, weight_gradients_disabled=True)
+def test_one_backward_pass_may_skip_the_weights(kernel_device):
+    rules = Rules()
+    rules.skips_weights = True
     x, w = (random(s, torch.float32, kernel_device).requires_grad_() for s in ([1, 8, 4, 4], [8, 8, 3, 3]))
-    y = convolution.conv2d(x, w, 1, 1, Rules(False, gradfix))
+    y = convolution.conv2d(x, w, 1, 1, rules)
     dx, dw = torch.autograd.grad(y.sum(), [x, w], create_graph=True, allow_unused=True)
     assert dw is None
-    gradfix.weight_gradients_disabled = False
+    rules.skips_weights = False
     x64, w64 = exact(x), exact(w)
     (want,) = torch.autograd.grad(functional.conv2d(x64, w64, padding=1).sum(), x64, create_graph=True)
     assert_close(torch.autograd.grad(dx.square().sum(), w)[0], torch.autograd.grad(want.square().sum(), w64)[0])

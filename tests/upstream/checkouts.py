@@ -15,7 +15,12 @@ import torch
 from tests.helpers import output_of, python
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
-_FALLBACKS = ("Falling back to slow reference", "fusedops goes on without", "fusedops leaves the extension")
+_FALLBACKS = (
+    "Falling back to slow reference",
+    "fusedops goes on without",
+    "fusedops leaves the extension",
+    "fusedops has stopped accelerating",
+)
 
 
 class Checkout:

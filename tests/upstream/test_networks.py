@@ -134,12 +134,14 @@ def test_a_fork_that_changes_a_method(checkout, fork):
     output = repository.execute(
         f"""{HELPERS}
 from {module} import Generator
-from fusedops.networks import patching
+import fusedops
 torch.manual_seed(0)
 G, z, images = families.disturb({build}).cuda(), torch.randn(8, 64).cuda(), []
-for patching._everywhere in (False, True):
-    torch.manual_seed(0)
+torch.manual_seed(0)
+with fusedops.as_written():
     images.append({call})
+torch.manual_seed(0)
+images.append({call})
 print("difference", families.difference(images[1], images[0]))
 """,
         FUSEDOPS_LOG="1",

@@ -8,7 +8,8 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from fusedops.dropin import apex_finder, imports, repairs
+from fusedops._settings import warn
+from fusedops.dropin import apex_finder, repairs
 
 _MARK = "fusedops, standing in"
 
@@ -36,7 +37,7 @@ def notice(package: ModuleType) -> None:
         if os.path.isdir(os.path.join(folder, "multi_tensor_apply")):
             repairs.start()
         elif os.path.isfile(os.path.join(folder, "lib", "libapex.py")):
-            imports.warn(
+            warn(
                 f"The apex in {folder} is the project of that name on PyPI, a toolkit for web sites, and not NVIDIA's. "
                 "Run `pip uninstall apex`, and fusedops will stand in for NVIDIA's."
             )

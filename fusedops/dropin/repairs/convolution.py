@@ -2,8 +2,8 @@
 
 torch's second derivative of a convolution is slow: it finds the weight's part by convolving with a filter as large as
 the image. Here every derivative is again a plain convolution. The forward pass and the first derivative stay torch's
-own, so a phase with no regulariser pays only for a hook on each large convolution. That hook gives the first
-derivatives a better backward pass, if a graph is being built through them.
+own, so a phase with no regulariser pays only for a hook on each convolution. That hook obeys
+`no_weight_gradients`, and gives a large one's first derivatives a better backward pass if a graph is being built.
 """
 
 from __future__ import annotations
@@ -98,15 +98,20 @@ def _after_backward(
 def functions_for(switches: Any) -> dict[str, Callable[..., Tensor]]:
     """The two functions of a conv2d_gradfix module, obeying its `enabled` and `weight_gradients_disabled`."""
 
+    def obey_the_switch(gradients: tuple[Any, ...], _: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        return (gradients[0], None, *gradients[2:]) if switches.weight_gradients_disabled else None
+
     def hooked(y: Tensor, x: Tensor, w: Tensor, *options: Any) -> Tensor:
         if not (switches.enabled and y.requires_grad) or is_dynamo_tracing():
             return y
-        is_small = y.is_cuda and options[-1] == 1 and y.shape[-1] <= _SMALL_SIDE >= y.shape[-2]
-        if (is_small and not switches.weight_gradients_disabled) or is_watched() or is_autocasting():
-            return y
-        node = y.grad_fn
+        node = None if is_watched() else y.grad_fn
         # An unbatched or complex call, or one padded by name, is more than one operator.
-        if node is not None and type(node).__name__ == "ConvolutionBackward0" and not isinstance(options[1], str):
+        if node is None or type(node).__name__ != "ConvolutionBackward0" or isinstance(options[1], str):
+            return y
+        is_small = y.is_cuda and options[-1] == 1 and y.shape[-1] <= _SMALL_SIDE >= y.shape[-2]
+        if is_small or is_autocasting():
+            node.register_hook(obey_the_switch)
+        else:
             node.register_hook(functools.partial(_after_backward, switches, weakref.ref(x), weakref.ref(w), options))
         return y
 

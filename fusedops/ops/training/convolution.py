@@ -7,8 +7,7 @@ gradient in that operand's place, and takes the other two derivatives.
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -23,23 +22,14 @@ _LAYOUT = torch.channels_last
 _MOST_PAIRED = 32  # Channels. cuDNN's weights' gradient takes twice as long for these as for pairs of them.
 
 
-class Rules(NamedTuple):
-    splits: bool = False  # A float32 convolution may be made of three TF32 ones.
-    gradfix: Any = None  # The repository's conv2d_gradfix module, whose `no_weight_gradients` is obeyed.
+class Rules:
+    """What the convolutions of one forward pass share."""
 
-    def skips_weights(self) -> bool:
-        return all(getattr(self.gradfix, name, False) for name in ("enabled", "weight_gradients_disabled"))
-
-    @contextlib.contextmanager
-    def skipping_weights(self, skips: bool) -> Iterator[None]:
-        """Set the repository's switch as it was for a backward pass that is now computed again, or captured."""
-        names = getattr(self.gradfix, "__dict__", {}) if skips != self.skips_weights() else {}
-        before = {name: names.get(name) for name in ("enabled", "weight_gradients_disabled")}
-        names.update(enabled=True, weight_gradients_disabled=skips)
-        try:
-            yield
-        finally:
-            names.update(before)
+    def __init__(self, use_3xtf32: bool = False) -> None:
+        self.use_3xtf32 = use_3xtf32  # A float32 convolution may be made of three TF32 ones.
+        # Autograd does not tell a Python function which of its gradients a backward pass will use. So whoever starts
+        # a pass that needs no weight's gradient says so here.
+        self.skips_weights = False
 
 
 class _Site(NamedTuple):
@@ -87,7 +77,7 @@ def _compute(which: int, y: Any, x: Any, w: Any, site: _Site) -> Tensor:
     if which == _X:
         image, spare = y, [(size + 2 * site.padding - taps) % site.stride for size, taps in zip(site.size, site.taps)]
     geometry = (stride, padding, [1, 1], which == _X, spare, 1)
-    if not (site.rules.splits and w.dtype is torch.float32):
+    if not (site.rules.use_3xtf32 and w.dtype is torch.float32):
         return torch.convolution(image, w, None, *geometry)
     (high, low), (w_high, w_low) = _split(image), _split(w)
     result = convolution(low, w_high, geometry, tf32=True)
@@ -108,7 +98,7 @@ class _Derivative(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         operands, wanted = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
         operands[ctx.which] = gradient
-        wanted[_W] &= not ctx.site.rules.skips_weights()
+        wanted[_W] &= not ctx.site.rules.skips_weights
         with without_autocast(gradient):
             return (*(_derivative(i, operands, ctx.site) if wanted[i] else None for i in range(3)), None, None)
 

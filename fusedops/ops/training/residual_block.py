@@ -130,16 +130,20 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, u: Tensor, bias: Tensor | None, other: Tensor, leak: Leak) -> Tensor:
         ctx.save_for_backward(u, bias)
         ctx.leak = leak
-        return _launch(_Pass.SUM, u, other, bias, None, leak)[0]
+        if (other.shape, other.dtype) == (u.shape, u.dtype) and _fits(u, bias, None):
+            return _launch(_Pass.SUM, u, other, bias, None, leak)[0]
+        return activate(u, bias, leak) + other
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensors:
         u, bias = ctx.saved_tensors
-        return (*bias_act.gradients_from_input(dy, u, bias, ctx.leak.formula), dy, None)
+        leak = ctx.leak if bias_act.plugin_masks_gradient(ctx.leak.clamp, u.dtype) else ctx.leak._replace(clamp=None)
+        return (*bias_act.gradients_from_input(dy, u, bias, leak.formula), dy, None)
 
 
 def activate_and_add(u: Tensor, bias: Tensor | None, other: Tensor, leak: Leak) -> Tensor:
-    is_alike = (other.shape, other.dtype) == (u.shape, u.dtype)
-    has_kernel = reaches_kernel((u, bias, other)) and is_alike and _fits(u, bias, None)
-    y: Tensor = _Sum.apply(u, bias, other, leak) if has_kernel else activate(u, bias, leak) + other
+    """As in NVIDIA's plugin, the gradient passes a clamp that u's dtype rounds down, such as 256 / sqrt(2)."""
+    y: Tensor = (
+        _Sum.apply(u, bias, other, leak) if reaches_kernel((u, bias, other)) else activate(u, bias, leak) + other
+    )
     return y

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fusedops import _native
-from fusedops.ops import styled_act
-from fusedops.ops.arguments import aligned
-from fusedops.ops.bias_act import add_and_clamp
+from fusedops.ops import bias_act, styled_act
+from fusedops.ops.arguments import aligned, sum_channels
 from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToRgb
 from fusedops.ops.training.gradients import Tensors, with_kernels
@@ -154,15 +153,32 @@ def _recorded(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None)
     return with_kernels(site.launch, first, site.composed, *inputs, second=second)
 
 
+class _AddAndClamp(torch.autograd.Function):
+    """toRGB's linear `bias_act` as NVIDIA's plugin has it: the gradient passes the clamp."""
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, bias: Tensor | None, clamp: float | None) -> Tensor:
+        ctx.set_materialize_grads(False)  # Path length brings no gradient, and an optimizer takes zeros for a step.
+        formula = bias_act.make_formula("linear", None, None, clamp)._replace(keep_nan=False)
+        return bias_act.evaluate(image, None, None, bias, 1, None, formula)[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Tensors:
+        if dy is None or not ctx.needs_input_grad[1]:
+            return dy, None, None
+        return dy, sum_channels(dy, 1, dy.dtype), None
+
+
 def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None) -> Results:
-    """As `styled_act.evaluate`."""
+    """As `styled_act.evaluate`, except that toRGB's clamp does not mask the gradient."""
     operands = (x, *act, *(out or ()), *(rgb or ()))
     if not (needs_gradient(operands) and reaches_kernel(operands)):
         return styled_act.evaluate(x, act, out, rgb)
     bare = rgb and ToRgb(rgb.weight, rgb.styles, rgb.gain)
     is_fused = act.blur is None and styled_act.fits(x, act, out, bare)
     y, image = (_recorded if is_fused else styled_act.composed)(x, act, out, bare)
-    if rgb is not None and image is not None:  # The clamp's gradient needs the image from before the skip is added.
-        image = add_and_clamp(image, rgb.bias, rgb.clamp)
+    if rgb is not None and image is not None:
+        if rgb.bias is not None or rgb.clamp is not None:
+            image = _AddAndClamp.apply(image, rgb.bias, rgb.clamp)
         image = image if rgb.skip is None else image + rgb.skip
     return y, image

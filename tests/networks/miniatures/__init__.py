@@ -13,7 +13,7 @@ _NVIDIA = {"FullyConnectedLayer.forward": "nvidia.dense"}
 FORMS = {
     "operations": {
         **dict.fromkeys(["bias_act", "filtered_lrelu", "fused_leaky_relu", "upfirdn2d"], "op"),
-        **dict.fromkeys(["conv2d_resample", "upsample2d", "downsample2d"], "pure"),
+        **dict.fromkeys(["conv2d", "conv2d_resample", "upsample2d", "downsample2d"], "pure"),
     },
     "stylegan2": {
         **_NVIDIA,

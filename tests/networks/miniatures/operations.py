@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -15,8 +16,14 @@ conv2d_gradfix = SimpleNamespace(enabled=True, weight_gradients_disabled=False)
 
 
 def bias_act(x, b, act="linear", gain=None, clamp=None):
+    """As in NVIDIA's plugin, the gradient passes the clamp if `act` is linear, or if x's dtype rounds that down."""
     entry = activation_funcs[act]
-    return fusedops.bias_act(x, b, 1, act, entry.def_alpha, entry.def_gain if gain is None else gain, clamp, "ref")
+    gain = entry.def_gain if gain is None else gain
+    y = fusedops.bias_act(x, b, 1, act, entry.def_alpha, gain, clamp, "ref")
+    if clamp is None or (act != "linear" and (x.dtype != torch.float16 or float(np.float16(clamp)) >= clamp)):
+        return y
+    unclamped = fusedops.bias_act(x, b, 1, act, entry.def_alpha, gain, None, "ref")
+    return y.detach() + (unclamped - unclamped.detach())
 
 
 def fused_leaky_relu(x, bias, negative_slope=0.2, scale=2**0.5):
@@ -39,9 +46,22 @@ def filtered_lrelu(*arguments):
     return fusedops.filtered_lrelu(*arguments, impl="ref")
 
 
+def _obeying_the_switch(weight):
+    """Under `no_weight_gradients`, a backward pass does not go on from a convolution to its weights."""
+    if not weight.requires_grad:
+        return weight
+    alias = weight.view_as(weight)
+    alias.grad_fn.register_hook(lambda *_: (None,) if conv2d_gradfix.weight_gradients_disabled else None)
+    return alias
+
+
+def conv2d(x, weight, *options):
+    return functional.conv2d(x, _obeying_the_switch(weight), *options)
+
+
 def conv2d_resample(x, weights, padding, transposed=False):
     """`weights` is [N, O, I, size, size]."""
-    pairs = zip(x[:, None].contiguous(), weights.to(x.dtype))
+    pairs = zip(x[:, None].contiguous(), _obeying_the_switch(weights.to(x.dtype)))
     if transposed:
         return torch.cat([functional.conv_transpose2d(image, w.transpose(0, 1), stride=2) for image, w in pairs])
     return torch.cat([functional.conv2d(image, w, padding=padding) for image, w in pairs]).contiguous()

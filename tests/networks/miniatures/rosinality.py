@@ -6,6 +6,8 @@ from torch import nn
 from tests.networks.miniatures import operations
 from tests.networks.miniatures.operations import fused_leaky_relu, low_pass, parameter, upfirdn2d
 
+conv2d_gradfix = operations.conv2d_gradfix
+
 
 class EqualLinear(nn.Module):
     def __init__(self, inputs, outputs, activation=None):
@@ -19,10 +21,9 @@ class EqualLinear(nn.Module):
 
 
 class Blur(nn.Module):
-    pad = (1, 1)
-
     def __init__(self):
         super().__init__()
+        self.pad = (1, 1)
         self.register_buffer("kernel", low_pass(4))
 
     def forward(self, input):
@@ -94,10 +95,9 @@ class ToRGB(nn.Module):
 
 
 class Generator(nn.Module):
-    style_dim = 16
-
     def __init__(self):
         super().__init__()
+        self.style_dim = 16
         self.style, self.input = nn.Sequential(EqualLinear(16, 16, "fused_lrelu")), ConstantInput()
         self.convs = nn.ModuleList([StyledConv(24, 24), StyledConv(24, 13, True), StyledConv(13, 13)])
         self.to_rgbs, self.noises = nn.ModuleList([ToRGB(24), ToRGB(13)]), nn.Module()
@@ -129,7 +129,7 @@ class EqualConv2d(nn.Module):
         self.stride, self.padding = stride, size // 2 * (stride == 1)
 
     def forward(self, input):
-        return nn.functional.conv2d(input.contiguous(), self.weight * self.scale, self.bias, self.stride, self.padding)
+        return operations.conv2d(input.contiguous(), self.weight * self.scale, self.bias, self.stride, self.padding)
 
 
 def stack(inputs, outputs, size, stride=1, activates=True):

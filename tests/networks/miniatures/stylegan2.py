@@ -78,7 +78,7 @@ class SynthesisBlock(nn.Module):
         self.conv1, self.torgb = SynthesisLayer(outputs, outputs, resolution, 1), ToRGBLayer(outputs)
         self.register_buffer("resample_filter", low_pass())
         vars(self).update(in_channels=inputs, resolution=resolution, use_fp16=use_fp16, w_dim=16, img_channels=3)
-        vars(self).update(architecture="skip", is_last=False, channels_last=False)
+        vars(self).update(architecture="skip", is_last=False, channels_last=False, fused_modconv_default=True)
 
     def forward(self, x, img, ws, force_fp32=False, **options):
         dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
@@ -124,7 +124,7 @@ class Conv2dLayer(nn.Module):
         if self.down == 2:
             x = operations.upfirdn2d(x, self.resample_filter, pad=(self.padding + 1,) * 2).contiguous()
         weight = (self.weight * self.weight_gain).to(x.dtype)
-        y = nn.functional.conv2d(x, weight, None, self.down, self.padding * (self.down == 1))
+        y = operations.conv2d(x, weight, None, self.down, self.padding * (self.down == 1))
         clamp = self.conv_clamp and self.conv_clamp * gain
         return bias_act.bias_act(y, self.bias, self.activation, gain * self.act_gain, clamp)
 

@@ -8,11 +8,11 @@ from tests.networks.miniatures import operations, stylegan2
 from tests.networks.miniatures.operations import parameter
 from tests.networks.miniatures.stylegan2 import FullyConnectedLayer
 
-filtered_lrelu = operations
+filtered_lrelu, conv2d_gradfix = operations, operations.conv2d_gradfix
 
 
 def modulated_conv2d(x, w, s, demodulate=True, padding=0, input_gain=None):
-    return operations.conv2d_resample(x, operations.styled(w, s, demodulate) * input_gain, padding)
+    return operations.conv2d_resample(x, operations.styled(w, s, demodulate) * input_gain[..., None, None], padding)
 
 
 class SynthesisInput(nn.Module):

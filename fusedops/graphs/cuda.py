@@ -1,0 +1,207 @@
+"""Every call to CUDA that graphs need. tests/host/graphs.py stands in for it where there is no GPU."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops import _compat
+from fusedops.graphs import branch
+from fusedops.graphs.nested import mapped, tensors_in
+
+# Before 2.3, only the capturing stream's allocations go to a graph's pool (pytorch#114320).
+IS_SUPPORTED = _compat.TORCH_VERSION >= (2, 3)
+
+_private: Any = torch._C
+_empty_cache = getattr(_private, "_cuda_emptyCache", None)  # torch's own, before `watch_allocator` wraps it.
+_fractions: dict[int, float] = {}  # What the program has set, for a torch that cannot be asked.
+closed_pools: set[tuple[int, int]] = set()  # Their handles, while they may still hold a workspace of cuBLAS.
+
+
+class Input(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
+class Pass(NamedTuple):
+    """What one graph does. The function takes a contiguous tensor for each input, and must draw no random number."""
+
+    inputs: Sequence[Input]
+    function: Callable[[list[Tensor]], Any]
+
+
+def can_replay_on(device: torch.device) -> bool:
+    is_current = device.type == "cuda" and device.index == _compat.current_device()
+    return IS_SUPPORTED and is_current and not _compat.is_capturing()
+
+
+def has_caching_allocator() -> bool:
+    return torch.cuda.get_allocator_backend() == "native" and bool(torch.cuda.memory_reserved())
+
+
+def allocated(device: torch.device) -> int:
+    """Bytes, or 0 where torch keeps no count."""
+    if not (IS_SUPPORTED and device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"):
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """The bytes that this process could still have for tensors or graphs, and the most that it may have in all."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * (_compat.memory_fraction(device.index) or _fractions.get(device.index, 1.0)))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - allocated(device), allowed
+
+
+def empty_cache() -> None:
+    if _empty_cache is not None and torch.cuda.is_initialized():
+        _empty_cache()
+
+
+def free_cublas_workspaces() -> None:
+    """cuBLAS keeps a workspace for each stream that has captured, and torch can only free those of all streams. A graph
+    of the program's own might use one, so they stay if any pool has memory that a graph could be using."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] != (0, 0)]
+    if all(segment["segment_pool_id"] in closed_pools for segment in segments):
+        _private._cuda_clearCublasWorkspaces()
+        closed_pools.clear()
+
+
+def watch_allocator(before_emptying: Callable[[], None], after_limiting: Callable[[], None]) -> None:
+    """torch's public functions look these up on each call, so it does not matter how the program imported them."""
+
+    def emptying(original: Callable[[], None]) -> None:
+        before_emptying()
+        original()
+
+    def limiting(original: Callable[[float, int], None], fraction: float, device: int) -> None:
+        original(fraction, device)
+        _fractions[device] = fraction
+        after_limiting()
+
+    wrappers: dict[str, Callable[..., None]] = {
+        "_cuda_emptyCache": emptying,
+        "_accelerator_emptyCache": emptying,
+        "_cuda_setMemoryFraction": limiting,
+    }
+    for name, wrapper in wrappers.items() if IS_SUPPORTED else ():
+        if hasattr(_private, name):
+            setattr(_private, name, functools.partial(wrapper, getattr(_private, name)))
+
+
+@functools.lru_cache(maxsize=None)
+def _streams(device: torch.device, name: str) -> tuple[Any, Any]:
+    """cuBLAS keeps a workspace for each stream, in the pool of the first graph that needs it, so pools cannot share
+    streams. torch deals streams out from small sets, and programs seldom compute on those of high priority."""
+    return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
+
+
+def _allocate(like: Input, device: torch.device) -> Tensor:
+    """In deterministic mode `torch.empty` fills its result, and each replay would repeat that over the input."""
+    tensor = torch.empty(0, dtype=like.dtype, device=device)
+    storage = torch.UntypedStorage(torch.Size(like.shape).numel() * tensor.element_size(), device=device)
+    return tensor.set_(storage).view(like.shape)
+
+
+class Graph(NamedTuple):
+    """Its tensors do not own their memory. Inputs are written just before a replay and results are read just after it,
+    so the pool's other graphs may use that memory too."""
+
+    recorded: Any
+    inputs: list[Tensor]
+    result: Any
+
+
+class Pool:
+    """The memory that some graphs of the current device share. Their replays take turns.
+
+    It begins as one piece of `slab` bytes. torch never joins pieces, so a pool that grew piece by piece would take up
+    to twice what its graphs need.
+    """
+
+    def __init__(self, device: torch.device, name: str, slab: int, has_backward: bool) -> None:
+        self.size, self.slab, self.has_backward = 0, slab, has_backward
+        self._device, self._handle = device, torch.cuda.graph_pool_handle()
+        self._stream, self._side_stream = _streams(device, name)
+        self._last_replay = torch.cuda.Event()
+        self._recorded: list[Any] = []
+
+    def capture(self, passes: Sequence[Pass]) -> list[Graph]:
+        """A later pass may read what an earlier one has left in the pool. Nothing runs on the GPU."""
+        if self.slab and not self._recorded:
+            self._capture(Pass([], self._reserve_slab))  # This graph is never replayed.
+        graphs = [self._capture(each) for each in passes]
+        unowned = {id(tensor): _compat.unowned(tensor) for tensor in tensors_in(graphs)}
+        return [Graph(recorded, *mapped(tensors, lambda t: unowned[id(t)])) for recorded, *tensors in graphs]
+
+    def replay(self, graph: Graph, given: Sequence[Tensor]) -> Any:
+        """The result's tensors are new ones, unless they are among those given."""
+        self._last_replay.wait()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                for own, tensor in zip(graph.inputs, given):
+                    own.copy_(tensor)
+                graph.recorded.replay()
+            made = tensors_in(graph.result)
+            fresh = dict(zip(map(id, made), _compat.copies_of(made)))
+        finally:
+            self._last_replay.record()
+        fresh.update(zip(map(id, graph.inputs), given))
+        return mapped(graph.result, lambda own: fresh[id(own)])
+
+    def close(self) -> None:
+        """The memory can then be had by emptying the cache, as torch also does before it reports that none is left."""
+        closed_pools.add(self._handle)
+        while self._recorded:
+            self._recorded.pop().reset()
+
+    def _reserve_slab(self, _: list[Tensor]) -> None:
+        """cuBLAS keeps a workspace for each thread and stream. One that lay in the slab would keep all of it after the
+        pool is closed, so this thread and autograd's take theirs first."""
+        with torch.enable_grad():
+            x = torch.empty(8, 8, dtype=torch.float32, device=self._device, requires_grad=True)
+            y = torch.addmm(x[0], x, x)
+            if self.has_backward:
+                torch.autograd.grad(y, x, x.detach())
+        torch.UntypedStorage(self.slab, device=self._device)
+
+    def _capture(self, one: Pass) -> Graph:
+        """torch's own helper would also wait for the GPU and empty the allocator's cache."""
+        recorded, reserved, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), gc.isenabled()
+        # Beginning a capture resets the Philox offset that all graphs share. The program's own may be in flight.
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        gc.disable()  # Destroying another graph is not allowed during a capture.
+        try:
+            # Tensors that torch makes for that offset outlive the capture, so they must be ordinary ones.
+            with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+                recorded.capture_begin(self._handle, capture_error_mode="thread_local")
+                try:
+                    with branch.offering(self._side_stream):
+                        inputs = [_allocate(like, self._device) for like in one.inputs]
+                        result = one.function(inputs)
+                finally:
+                    self._end(recorded)
+        finally:
+            if collects:
+                gc.enable()
+        current.wait_stream(self._stream)
+        self.size += max(torch.cuda.memory_reserved() - reserved, 0)
+        return Graph(recorded, inputs, result)
+
+    def _end(self, recorded: Any) -> None:
+        try:
+            recorded.capture_end()
+        except RuntimeError:
+            # CUDA has cancelled the capture, and torch's allocator and generator still think that it is under way.
+            _compat.abandon_capture(self._device.index, self._handle)
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)
+            empty.capture_end()
+            raise
+        self._recorded.append(recorded)

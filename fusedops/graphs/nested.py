@@ -1,0 +1,28 @@
+"""Tensors within lists, tuples and dicts."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+from torch import Tensor
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    return type(value)([mapped(item, change) for item in value]) if isinstance(value, (list, tuple)) else value
+
+
+def refilled(value: Any, tensors: Iterable[Tensor]) -> Any:
+    """`value` with these tensors in place of its own, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return mapped(value, lambda _: next(remaining))

@@ -1,0 +1,84 @@
+"""Runs one planned call by the quickest route that is trusted: as a graph, fused, or else as written."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.graphs import slots
+from fusedops.networks import checks, evaluation, replays, training
+from fusedops.networks.checks import Route
+from fusedops.networks.draws import Draws
+from fusedops.networks.methods import AsWritten
+from fusedops.networks.plans import Level, Path, Plan, Unusual
+
+
+def _paths_to_check(plan: Plan) -> tuple[Path, ...]:
+    """A node's derivatives are checked when the program takes them. Plain autograd gives no such chance."""
+    if plan.is_one_node or not plan.needs_grad:
+        return ((),)
+    first = Level((0,))
+    return (), (first,), (first, Level((len(plan.requires_grad),)))
+
+
+def _replayed(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
+    graphs = replays.Replays(plan, inputs)
+    exist = graphs.exist()
+    if not (exist or graphs.are_worth_capturing()):
+        raise slots.NoGraph
+    paths = ((), *graphs.paths) if plan.is_one_node else _paths_to_check(plan)
+    if not checks.allow(plan, inputs, Route.GRAPH, paths, graphs.evaluate, is_ours_first=exist):
+        raise slots.NoGraph
+    if not graphs.exist():
+        graphs.capture()
+    if plan.is_one_node:
+        return training.call(plan, inputs, draws, graphs)
+    return plan.end(graphs.forward(inputs, draws), inputs)
+
+
+def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
+    if plan.function in checks.distrusted:
+        return AsWritten("it has failed a check")
+    ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
+    if not checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours):
+        return AsWritten("it has passed no check")
+    if plan.method.is_chain and max(plan.similar.needs.values(), default=slots.LITTLE) >= slots.LITTLE:
+        slots.make_room(plan.device)
+    if plan.is_one_node:
+        return training.call(plan, inputs, draws, None)
+    with evaluation.measuring(plan, ()):
+        result = plan.run(inputs, plan.mode(True, draws))
+    plan.remember(result, draws)
+    return result
+
+
+def run(plan: Plan, inputs: list[Tensor]) -> Any:
+    """The result, or `AsWritten` if nothing has been done."""
+    if plan.obstacle:
+        return AsWritten(plan.obstacle)
+    if plan.is_paused():
+        return AsWritten("such a call has lately had to be computed again as written")
+    if plan.needs_grad and any(map(Tensor.is_inference, inputs)):
+        return AsWritten("it needs a gradient, and has a tensor that was made in inference mode")
+    draws, averages, failure = Draws(plan.device), None, None
+    try:
+        averages = plan.copy_averages(inputs)
+        if replays.are_possible(plan):
+            with contextlib.suppress(slots.NoGraph):
+                return _replayed(plan, inputs, draws)
+            draws = draws.again()
+        return _fused(plan, inputs, draws)
+    except Unusual as reason:
+        plan.obstacle = str(reason)
+    except Exception as error:
+        failure = checks.after_failure(plan, error)
+    # Only here has the error let go of the tensors in its frames.
+    if averages:
+        plan.restore_averages(inputs, averages)
+    result = plan.run(inputs, plan.mode(False, draws.again()))
+    if failure:
+        checks.distrust(plan, failure)
+    return result

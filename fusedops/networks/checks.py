@@ -1,0 +1,220 @@
+"""Compares a fused form or a graph with the author's code before it is trusted, and again at growing intervals.
+
+A check is a computation of its own on the inputs of the program's call, and the call itself follows it. It runs on
+twins, with a generator of its own, and puts moving averages back, so the program sees nothing of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import time
+import weakref
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops import _compat
+from fusedops._settings import CHECKS, warn
+from fusedops.graphs import cuda, slots
+from fusedops.networks import comparison, evaluation, log
+from fusedops.networks.comparison import Samples
+from fusedops.networks.draws import Draws
+from fusedops.networks.evaluation import Gradients
+from fusedops.networks.plans import Path, Plan
+
+# Takes the inputs, a path, its cotangents and the random numbers.
+Evaluate = Callable[[Sequence[Tensor], Path, Sequence[Tensor], Draws], Gradients]
+
+# Relative errors in norm. Rounding gives about 1e-3 for a result, and 2e-2 to 6e-2 for a gradient.
+_RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
+# In a small network, one activation that rounds to the other side of 0 can pass those. That is chance, and a fault is
+# not, so a difference counts only if it stays when the arguments are moved a little.
+_ATTEMPTS, _JITTER = 3, 2**-5
+_ROUNDING = 2**-11  # That of float16 and TF32.
+_FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
+# Checks after the first may take this many seconds, and then this share of the time that passes.
+_ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
+
+distrusted: set[Any] = set()  # The authors' functions that run as written from now on.
+awaiting_backward: weakref.WeakSet[Any] = weakref.WeakSet()  # The calls of training.py.
+
+
+class Route(enum.Enum):
+    FUSED = "fused form"
+    GRAPH = "CUDA graph"
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._start, self.spent = time.monotonic(), 0.0
+
+    def covers(self, seconds: float) -> bool:
+        return self.spent + seconds < _ALLOWANCE + _SHARE_OF_TIME * (time.monotonic() - self._start)
+
+
+_budget = _Budget()
+
+
+class _Schedule:
+    def __init__(self) -> None:
+        self.has_passed = False
+        self.calls, self.next_check = 0, 1
+
+
+class _Inconclusive(Exception):
+    """The author's code has failed too, or its results are not finite."""
+
+
+def distrust(plan: Plan, what: str) -> None:
+    if plan.function not in distrusted:
+        distrusted.add(plan.function)
+        slots.free_all()
+        warn(
+            f"fusedops has stopped accelerating {log.name_of(plan.function)}: {what}. The program gets the results "
+            "of the code as written, more slowly. Please report this as a bug, with the output of "
+            "`fusedops doctor --json`."
+        )
+
+
+@contextlib.contextmanager
+def _without_cudnn_trials() -> Iterator[None]:
+    """Timing every kernel for convolutions that run once would take longer than all the rest of a check."""
+    is_on = torch.backends.cudnn.benchmark
+    _compat.set_cudnn_benchmark(False)
+    try:
+        yield
+    finally:
+        _compat.set_cudnn_benchmark(is_on)
+
+
+def _jittered(tensors: Sequence[Tensor], size: float, generator: torch.Generator) -> list[Tensor]:
+    with torch.no_grad():
+        return [
+            t * torch.empty_like(t).normal_(1, size, generator=generator) if t.is_floating_point() else t
+            for t in tensors
+        ]
+
+
+class _Check:
+    def __init__(self, plan: Plan, inputs: Sequence[Tensor], ours: Evaluate) -> None:
+        self._plan, self._inputs, self._ours = plan, inputs, ours
+        self.recapture_seconds = 0.0
+
+    def make_room(self) -> None:
+        """Beside the graphs' memory, or what we keep for backward passes, the author's code would raise the peak."""
+        if self._plan.method.is_chain:
+            for call in list(awaiting_backward):
+                call.free_memory()
+            self.recapture_seconds += slots.seconds_to_recapture(self._plan.device)
+            slots.make_room(self._plan.device, is_for_a_check=True)
+            cuda.empty_cache()
+
+    def _generator(self, seed: int) -> torch.Generator:
+        return torch.Generator(self._plan.device).manual_seed(seed)
+
+    def _samples(self, evaluate: Evaluate, path: Path, attempt: int, rounds: bool = False) -> Samples:
+        plan, inputs, generator = self._plan, list(self._inputs), self._generator(attempt)
+        if attempt:
+            inputs[: plan.count] = _jittered(inputs[: plan.count], _JITTER, generator)
+        if rounds:
+            inputs = _jittered(inputs, _ROUNDING, self._generator(_ATTEMPTS))
+        cotangents = evaluation.made_up_cotangents(plan, inputs, path, generator)
+        averages = plan.copy_averages(inputs)
+        try:
+            results = evaluate(inputs, path, cotangents, Draws(plan.device, generator))
+            return comparison.sampled([*results, *(inputs[i] for i in plan.averages)], with_strides=not path)
+        finally:
+            plan.restore_averages(inputs, averages)
+
+    def _as_written(
+        self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws
+    ) -> Gradients:
+        return evaluation.evaluate(self._plan, inputs, path, cotangents, draws, is_fused=False)
+
+    def _wanted(self, paths: Sequence[Path], attempt: int, rounds: bool = False) -> list[Samples]:
+        self.make_room()
+        try:
+            with _without_cudnn_trials():
+                wanted = [self._samples(self._as_written, path, attempt, rounds) for path in paths]
+        except Exception as error:
+            raise _Inconclusive(type(error).__name__) from None
+        if not all(map(comparison.are_finite, wanted)):
+            raise _Inconclusive("its results are not finite")
+        self.make_room()
+        return wanted
+
+    def difference(self, paths: Sequence[Path], is_ours_first: bool) -> str | None:
+        for attempt in range(_ATTEMPTS):
+            wanted = None if is_ours_first else self._wanted(paths, attempt)
+            got = [self._samples(self._ours, path, attempt) for path in paths]
+            wanted = wanted or self._wanted(paths, attempt)
+            rounded = self._wanted(paths, attempt, True) if attempt == _ATTEMPTS - 1 else [None] * len(paths)
+            found = {}
+            for path, ours, theirs, their_rounded in zip(paths, got, wanted, rounded):
+                tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
+                difference = comparison.difference(ours, theirs, tolerance, their_rounded)
+                if difference:
+                    found[path] = difference
+            if not found:
+                return None
+            paths = list(found)
+        return f"{found[paths[0]]} for {('its result', 'a gradient', 'a second derivative')[len(paths[0])]}"
+
+
+def allow(
+    plan: Plan,
+    inputs: Sequence[Tensor],
+    route: Route,
+    paths: tuple[Path, ...],
+    ours: Evaluate,
+    *,
+    is_ours_first: bool = True,
+) -> bool:
+    """Whether the call may take this route for these paths. It is checked first if that is due.
+
+    Ours normally runs first, so that it is the graph in use that is checked, and so that cuDNN tries its kernels for
+    the convolutions that both sides share. A graph that does not exist yet is captured last, and then stays.
+    """
+    if not CHECKS.is_on():
+        return True
+    schedule: _Schedule = plan.similar.checks.setdefault((route, paths), _Schedule())
+    schedule.calls += 1
+    is_repeat = schedule.has_passed
+    if schedule.calls < schedule.next_check or (
+        is_repeat and not _budget.covers(slots.seconds_to_recapture(plan.device))
+    ):
+        return is_repeat
+    if not _compat.may_synchronize():
+        return is_repeat
+
+    check, start = _Check(plan, inputs, ours), time.monotonic()
+    try:
+        if route is Route.FUSED:
+            check.make_room()
+        difference = check.difference(paths, is_ours_first)
+    except _Inconclusive as reason:
+        log.note(plan.function, f"could not be checked: {reason}")
+        schedule.next_check = 2 * schedule.calls
+        return is_repeat
+    finally:
+        if is_repeat:
+            _budget.spent += time.monotonic() - start + check.recapture_seconds
+    if difference:
+        distrust(plan, f"its {route.value} gave {difference}")
+        return False
+    log.note(plan.function, f"has a {route.value} that agrees with it")
+    schedule.has_passed, schedule.next_check = True, max(_FIRST_INTERVAL, _GROWTH * schedule.calls)
+    return True
+
+
+def after_failure(plan: Plan, error: Exception) -> str | None:
+    """For an error in our code, before the call runs again as written. Returns the words for `distrust`, which is due
+    if the author's code then succeeds, or None for a shortage of memory."""
+    if not _compat.is_out_of_memory(error):
+        return f"fusedops' own code raised {error!r:.200}"
+    log.note(plan.function, "ran out of memory, and runs again as written")
+    slots.free_all()
+    plan.pause()
+    return None

@@ -1,0 +1,69 @@
+"""The random numbers of one call, which are drawn once and can then be used again.
+
+A call may be computed more than once: for a derivative, for a check, or as written after a failure. Winding torch's
+generator back for that would repeat the numbers that other threads have drawn meanwhile. A graph takes the numbers as
+inputs, so it has no random state either.
+"""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Draw(NamedTuple):
+    distribution: Callable[..., Tensor]  # torch.randn or torch.rand
+    shape: tuple[int, ...]
+
+
+class Draws:
+    def __init__(self, device: torch.device, generator: torch.Generator | None = None) -> None:
+        self.device, self._generator = device, generator
+        self.tensors: list[Tensor] = []
+        self.kinds: list[Draw] = []
+        self._taken = 0
+
+    def again(self, tensors: Sequence[Tensor] | None = None) -> Draws:
+        """It gives the same numbers from the start, or those in `tensors`, and then new ones."""
+        repeat = Draws(self.device, self._generator)
+        repeat.tensors, repeat.kinds = list(self.tensors if tensors is None else tensors), list(self.kinds)
+        return repeat
+
+    def take(self, draw: Draw) -> Tensor:
+        if self._taken == len(self.tensors):
+            self.tensors.append(draw.distribution(draw.shape, device=self.device, generator=self._generator))
+            self.kinds.append(draw)
+        self._taken += 1
+        return self.tensors[self._taken - 1]
+
+    def randn(self, *shape: Any, device: Any = None) -> Tensor:
+        return self.take(Draw(torch.randn, _as_tuple(shape)))
+
+    def rand(self, *shape: Any, device: Any = None) -> Tensor:
+        return self.take(Draw(torch.rand, _as_tuple(shape)))
+
+
+def _as_tuple(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    return shape if isinstance(shape[0], int) else tuple(shape[0])
+
+
+class DrawingTorch:
+    """Stands for the module `torch` in an author's method."""
+
+    def __init__(self, draws: Draws) -> None:
+        self.randn, self.rand = draws.randn, draws.rand
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def with_globals(function: Any, **names: Any) -> Callable[..., Any]:
+    """The same code, for which these global names mean something else."""
+    return FunctionType(function.__code__, {**function.__globals__, **names}, argdefs=function.__defaults__)
+
+
+def with_our_torch(function: Callable[..., Any], draws: Draws) -> Callable[..., Any]:
+    return with_globals(function, torch=DrawingTorch(draws))

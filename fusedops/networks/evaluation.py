@@ -1,0 +1,121 @@
+"""Computes a call, or one of its derivatives, op by op: fused or as written, and apart from the program's autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator, List, NamedTuple, Optional, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops._compat import without_autocast
+from fusedops.graphs import cuda
+from fusedops.graphs.nested import tensors_in
+from fusedops.networks import modes
+from fusedops.networks.draws import Draws
+from fusedops.networks.plans import Path, Plan
+from fusedops.ops.replay import at_each_launch
+
+Gradients = List[Optional[Tensor]]  # For the inputs that a path's last level wants.
+
+
+def gradfix_of(plan: Plan) -> dict[str, Any]:
+    """The globals of the repository's conv2d_gradfix module, or nothing."""
+    names = plan.function.__globals__
+    gradfix = names.get("conv2d_gradfix") or getattr(names.get("conv2d_resample"), "conv2d_gradfix", None)
+    return getattr(gradfix, "__dict__", {})
+
+
+@contextlib.contextmanager
+def gradfix_set(plan: Plan, **switches: bool) -> Iterator[None]:
+    names = gradfix_of(plan)
+    before = {name: names[name] for name, value in switches.items() if names.get(name, value) != value}
+    names.update({name: switches[name] for name in before})
+    try:
+        yield
+    finally:
+        names.update(before)
+
+
+class Forward(NamedTuple):
+    """A forward pass whose autograd graph ends at `leaves`."""
+
+    leaves: list[Tensor]
+    result: Any
+    mode: modes.Mode
+
+
+def leaves_for(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if not plan.needs_grad:
+        return list(inputs)
+    return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(inputs, plan.requires_grad)]
+
+
+def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool) -> Forward:
+    mode = plan.mode(is_fused, draws)
+    with torch.set_grad_enabled(plan.needs_grad), without_autocast(leaves[0]), plan.callees.restored():
+        return Forward(leaves, plan.run(leaves, mode), mode)
+
+
+def backward(
+    plan: Plan, made: Forward, path: Path, cotangents: Sequence[Tensor], before_last: Callable[[], None] | None = None
+) -> Gradients:
+    """`cotangents` has the incoming gradient of each level. The result has a graph if grad mode is on."""
+    keeps_graph, leaves = torch.is_grad_enabled(), list(made.leaves)
+    results: Gradients = list(tensors_in(made.result))
+    for depth, (level, cotangent) in enumerate(zip(path, cotangents), 1):
+        (y,), is_last = results, depth == len(path)
+        if y is None or not y.requires_grad:
+            return [None] * len(path[-1].wanted)
+        if is_last and before_last:
+            before_last()
+        if not is_last:
+            cotangent = cotangent if keeps_graph and cotangent.requires_grad else cotangent.detach().requires_grad_()  # noqa: PLW2901
+            leaves.append(cotangent)
+        made.mode.rules.skips_weights = not any(plan.count <= i < len(made.leaves) for i in level.wanted)
+        # A fused call is only asked for what that switch leaves alone, and its unfused layers must not lose more.
+        with gradfix_set(plan, weight_gradients_disabled=level.skips_weights and not made.mode.is_fused):
+            wanted, creates_graph = [leaves[i] for i in level.wanted], keeps_graph or not is_last
+            results = list(torch.autograd.grad(y, wanted, cotangent, create_graph=creates_graph, allow_unused=True))
+    return results
+
+
+@contextlib.contextmanager
+def _sampling_memory(plan: Plan, path: Path) -> Iterator[None]:
+    """torch's own peak belongs to the program, so it cannot be reset."""
+    used = [cuda.allocated(plan.device)]
+    with at_each_launch(lambda: used.append(cuda.allocated(plan.device))):
+        yield
+    plan.similar.needs[path] = max(*used, cuda.allocated(plan.device)) - used[0]
+
+
+def measuring(plan: Plan, path: Path) -> ContextManager[None]:
+    """Learn the memory that a fused computation needs, the first time that it runs."""
+    is_wanted = plan.method.role is not None and path not in plan.similar.needs
+    return _sampling_memory(plan, path) if is_wanted else contextlib.nullcontext()
+
+
+def evaluate(
+    plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_fused: bool
+) -> Gradients:
+    """From the inputs alone. For the empty path, it gives the result's tensors."""
+    with measuring(plan, path) if is_fused else contextlib.nullcontext(), torch.no_grad():
+        return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused), path, cotangents)
+
+
+def cotangents_like(plan: Plan, inputs: Sequence[Tensor], path: Path) -> list[cuda.Input]:
+    """The first level's is like the result, and a later one's like the input that the level before it wants."""
+    if not path:
+        return []
+    result = plan.result_like or (inputs[0].shape, inputs[0].dtype)  # The augmentation keeps those of its images.
+    earlier = [inputs[level.wanted[0]] for level in path[:-1]]
+    return [cuda.Input(*result), *(cuda.Input(tensor.shape, tensor.dtype) for tensor in earlier)]
+
+
+def made_up_cotangents(plan: Plan, inputs: Sequence[Tensor], path: Path, generator: torch.Generator) -> list[Tensor]:
+    """Of sizes at which float16 layers neither underflow, as StyleGAN3's do under a real loss, nor overflow."""
+    likes = cotangents_like(plan, inputs, path)
+    made = [torch.randn(like.shape, dtype=like.dtype, device=plan.device, generator=generator) for like in likes]
+    for first in made[:1]:
+        first.mul_(first.shape[1:].numel() ** -0.5)
+    return made

@@ -1,0 +1,136 @@
+"""Replays a planned call, and the derivatives that the program takes of it, as CUDA graphs.
+
+A graph reads the weights where they lie, and transforms them on every replay, so edits in place need no new graph. The
+arguments and the random numbers are copied in. A first derivative is captured together with a forward pass, and a
+second one computes all from the inputs.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops._settings import GRAPHS
+from fusedops.graphs import cuda, slots
+from fusedops.graphs.cuda import Input, Pass
+from fusedops.graphs.nested import tensors_in
+from fusedops.networks import evaluation, log
+from fusedops.networks.draws import Draws
+from fusedops.networks.evaluation import Gradients
+from fusedops.networks.plans import Path, Plan
+
+MAX_BATCH = 16  # Without a gradient. Past this the GPU is the limit, and not Python.
+
+
+def _like(tensor: Tensor) -> Input:
+    return Input(tensor.shape, tensor.dtype)
+
+
+def are_possible(plan: Plan) -> bool:
+    return plan.role is not None and GRAPHS.is_on() and cuda.can_replay_on(plan.device)
+
+
+class Replays:
+    """For one call."""
+
+    def __init__(self, plan: Plan, inputs: list[Tensor]) -> None:
+        assert plan.role is not None
+        self._plan, self._inputs, self._slot = plan, inputs, slots.slot(plan.device, plan.role)
+        self._key = plan, tuple(map(Tensor.data_ptr, inputs[plan.count :]))
+        self._count = plan.count if plan.method.finish is None else 0  # Of the arguments that a graph reads.
+        self._token = object()
+        self.paths: tuple[Path, ...] = tuple(plan.paths) if plan.is_one_node else ((),)
+
+    def exist(self) -> bool:
+        return bool(self.paths) and self._slot.has(self._key, self.paths)
+
+    def are_worth_capturing(self) -> bool:
+        """Counts a call that has no graph. An earlier one has let cuDNN choose its kernels, which it cannot in a
+        capture, and has shown what the call draws and which derivatives follow."""
+        plan = self._plan
+        is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (MAX_BATCH,)
+        if not self._slot.should_capture(self._key, is_bound_by_gpu) or plan.draws is None or not self.paths:
+            return False
+        obstacle = self._slot.obstacle(self._key, self._need(), plan.is_one_node)
+        if obstacle:
+            log.note(plan.function, f"has no CUDA graph: {obstacle}")
+        return not obstacle
+
+    def capture(self) -> None:
+        plan = self._plan
+        wanted = {path: self._passes(path) for path in self.paths}
+        failure = self._slot.capture(self._key, wanted, self._need(), plan.is_one_node, self._inputs[plan.count :])
+        log.note(plan.function, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
+        if failure:
+            raise slots.NoGraph
+
+    def forward(self, inputs: Sequence[Tensor], draws: Draws) -> Any:
+        """What `Plan.begin` gives."""
+        return self._slot.replay(self._key, self.paths[0], self._given(inputs, draws), self._token)
+
+    def derivative(
+        self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_trial: bool = False
+    ) -> Gradients:
+        """A trial has other inputs than the call's forward pass."""
+        given, token = self._given(inputs, draws), object() if is_trial else self._token
+        if len(path) == 1:
+            return list(self._slot.replay_backward(self._key, path, given, cotangents, token))
+        return list(self._slot.replay(self._key, path, [*given, *cotangents]))
+
+    def evaluate(self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws) -> Gradients:
+        """As `evaluation.evaluate`."""
+        plan = self._plan
+        if not self.exist():
+            self.capture()
+        if plan.is_one_node and path:
+            return self.derivative(inputs, path, cotangents, draws, is_trial=True)
+        leaves = evaluation.leaves_for(plan, inputs)
+        with torch.set_grad_enabled(plan.needs_grad):
+            result = plan.end(self.forward(inputs, draws), leaves)
+        with torch.no_grad():
+            return evaluation.backward(
+                plan, evaluation.Forward(leaves, result, plan.mode(True, draws)), path, cotangents
+            )
+
+    def _given(self, inputs: Sequence[Tensor], draws: Draws) -> list[Tensor]:
+        return [*inputs[: self._count], *map(draws.take, self._plan.draws or ())]
+
+    def _need(self) -> int:
+        if self._plan.method.finish is not None:  # What is measured is nearly all for the part that has no graph.
+            return 0
+        arguments = sum(tensor.numel() * tensor.element_size() for tensor in self._inputs[: self._count])
+        return arguments + max(self._plan.similar.needs.get(path, 0) for path in self.paths)
+
+    def _passes(self, path: Path) -> list[Pass]:
+        plan, count = self._plan, self._count
+        noise = [Input(draw.shape, torch.float32) for draw in plan.draws or ()]
+        given = [*map(_like, self._inputs[:count]), *noise]
+        kept: list[evaluation.Forward] = []
+
+        def unpacked(own: list[Tensor]) -> tuple[list[Tensor], Draws]:
+            return [*own[:count], *self._inputs[count:]], Draws(plan.device).again(own[count : len(given)])
+
+        def without_gradient(own: list[Tensor]) -> Any:
+            inputs, draws = unpacked(own)
+            return plan.begin(inputs, plan.mode(True, draws))
+
+        def forward(own: list[Tensor]) -> list[Tensor]:
+            inputs, draws = unpacked(own)
+            kept.append(evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws, True))
+            return tensors_in(kept[-1].result)
+
+        def backward(own: list[Tensor]) -> Gradients:
+            return evaluation.backward(plan, kept.pop(), path, own)
+
+        def second(own: list[Tensor]) -> Gradients:
+            inputs, draws = unpacked(own)
+            return evaluation.evaluate(plan, inputs, path, own[len(given) :], draws, True)
+
+        if not path:
+            return [Pass(given, without_gradient)]
+        cotangents = evaluation.cotangents_like(plan, self._inputs, path)
+        if len(path) == 1:
+            return [Pass(given, forward), Pass(cotangents, backward)]
+        return [Pass([*given, *cotangents], second)]

@@ -1,0 +1,30 @@
+"""What the program may have switched on round a call, or round its backward pass, that wants the author's own ops."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops import _compat
+from fusedops.ops.routes import Way, route
+
+
+def obstacle(tensors: Sequence[Tensor], needs_grad: bool) -> str | None:
+    way, reason, _ = route(tensors)
+    if way is not Way.KERNEL:
+        return reason
+    if _compat.is_autocasting():
+        return "autocast is on"
+    if any(type(mode).__name__ != "DeviceContext" for mode in _compat.function_modes()):
+        return "a function mode is watching"
+    if not needs_grad:
+        return None
+    if _compat.has_saved_tensor_hooks():
+        return "it is within a checkpoint, or another hook on saved tensors"
+    if torch.is_anomaly_enabled():
+        return "autograd's anomaly detection is on"
+    return (
+        None if _compat.may_synchronize() else "the program is capturing a CUDA graph, or forbids waiting for the GPU"
+    )

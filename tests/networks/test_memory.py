@@ -1,0 +1,111 @@
+"""What graphs hold comes back when the program wants it, and running out of memory in our code costs it nothing."""
+
+import gc
+
+import pytest
+import torch
+
+from fusedops.graphs import cuda, slots
+from fusedops.ops import styled_act
+from fusedops.ops.training import convolution
+from tests.networks import sides
+from tests.networks.families import assert_same, draw, latents, layers, on_a_gpu, recordings
+
+pytestmark = pytest.mark.usefixtures("with_graphs")
+
+
+def generate(network):
+    for _ in range(sides.CALLS):
+        images = draw(network, latents(network))
+    return images
+
+
+@on_a_gpu
+@pytest.mark.parametrize("ending", ["del", "cpu"])
+def test_graphs_go_with_their_weights_though_another_network_lives_on(build, kernel_device, ending):
+    (_, small), (_, large) = build(kernel_device), build(kernel_device)
+    generate(small)
+    generate(large)
+    assert recordings()
+    if ending == "cpu":
+        large.cpu()
+    else:
+        del large
+        gc.collect()
+    assert not recordings()
+
+
+@on_a_gpu
+def test_a_kept_loss_holds_no_graph(build, kernel_device, bytes_in_pools):
+    before = torch.cuda.memory_allocated()
+    network = build(kernel_device)[1]
+    z = latents(network).requires_grad_()
+    for _ in range(sides.CALLS):
+        loss = draw(network, z).sum()
+        loss.backward()
+    assert recordings()
+    del network
+    gc.collect()
+    assert not recordings()
+    torch.cuda.empty_cache()
+    assert not bytes_in_pools()
+    assert torch.cuda.memory_allocated() - before < 1 << 27  # cuBLAS's workspaces.
+
+
+@on_a_gpu
+def test_emptying_the_cache_frees_every_pool(pair, monkeypatch, bytes_in_pools):
+    monkeypatch.setattr(slots, "_LEAST_SLAB", 0)
+    generate(pair[1])
+    assert bytes_in_pools()
+    torch.cuda.empty_cache()
+    assert not bytes_in_pools()
+    z = latents(pair[1])
+    for _ in range(8):
+        assert_same(draw(pair[1], z), draw(pair[0], z))
+    assert recordings()
+
+
+@on_a_gpu
+def test_the_bound_obeys_the_programs_fraction(pair, kernel_device):
+    generate(pair[1])
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(0.05)
+    try:
+        assert not recordings()
+        assert cuda.memory(torch.device("cuda", 0))[1] == pytest.approx(0.05 * total, rel=0.01)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def out_of_memory_at(monkeypatch, owner, name, call):
+    original, calls = getattr(owner, name), []
+
+    def sometimes(*arguments):
+        calls.append(name)
+        if len(calls) == call:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, sometimes)
+    return calls
+
+
+def test_a_call_that_runs_out_of_memory_frees_the_graphs_and_runs_as_written(pair, monkeypatch, family):
+    """By then it has drawn noise, or moved an average."""
+    generate(pair[1])
+    z, options, seen = latents(pair[0], 3), {"update_emas": True} if "stylegan3" in family else {}, []
+    calls = out_of_memory_at(monkeypatch, styled_act, "launch", 3)
+    for network in pair:
+        for layer in layers(network):
+            layer.magnitude_ema_beta = 0.5
+        torch.manual_seed(1)
+        seen.append([draw(network, z, True, **options), torch.rand(3, device=z.device), *network.buffers()])
+    assert len(calls) == 3
+    assert not recordings()
+    torch.testing.assert_close(seen[1], seen[0], rtol=1e-4, atol=1e-4)
+
+
+def test_so_does_a_backward_pass(gans, monkeypatch):
+    calls = out_of_memory_at(monkeypatch, convolution, "_weights_gradient", 2)
+    sides.Sides(gans).train(sides.discriminator_loss, calls=2)
+    assert len(calls) >= 2

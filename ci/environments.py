@@ -80,5 +80,12 @@ def test_tools(name: str) -> Path:
     return _venv(f"pytest-{name}", interpreter(name), _requirements(ROOT / "tests" / "requirements.txt"))
 
 
+def old_libraries() -> list[Path]:
+    """What the repairs are compared with. SciPy and matplotlib dropped some names before they gained others."""
+    python, torch = interpreter("oldest"), torch_environment("oldest")
+    libraries = _venv("old-libraries", python, _requirements(ROOT / "tests" / "old-libraries.txt"), [torch])
+    return [libraries, _venv("older-libraries", python, ["scipy==1.2.3", "matplotlib==3.1.3"], [libraries, torch])]
+
+
 def chart_tools() -> Path:
     return _venv("chart", interpreter("current"), ["matplotlib"])

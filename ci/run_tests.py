@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import os
+import platform
 import shutil
 import sys
 import tempfile
@@ -69,6 +71,9 @@ def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool)
         command = ["-m", "pytest", "--import-mode=append", "-q", *pytest_arguments]
         path = environments.path_with(*map(environments.scripts, [environment, *borrow]))
         variables = {"FUSEDOPS_TEST_WHEEL": str(wheel), "OMP_NUM_THREADS": "1", "PATH": path}
+        if "libraries" in versions and platform.machine() == "x86_64":  # The old releases have no other wheels.
+            pythons = map(environments.python_of, environments.old_libraries())
+            variables["FUSEDOPS_TEST_OLD_PYTHONS"] = os.pathsep.join(map(str, pythons))
         run(environments.python_of(environment), *command, cwd=Path(elsewhere.name), env=variables)
 
 

@@ -1,13 +1,13 @@
-"""A program that evaluates removed_checks.txt and prints, as JSON, how each check ended.
+"""A program that evaluates removed_checks.txt and removed_calls.txt, and prints each line's value as JSON.
 
-It imports nothing of fusedops. Run on the libraries of 2020 without fusedops, it shows that the checks expect what
-those libraries did.
+It imports nothing of fusedops, so it also runs on the old libraries themselves.
 """
 
 import importlib
 import io
 import json
 import math
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -23,6 +23,13 @@ FLAT = np.ones((10, 10, 3)) * [0, 0.5, 1]
 DOT = np.uint8([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
 STRIPES = Image.fromarray(np.uint8([[0, 255] * 5] * 10))
 T, TSPD = torch.tensor([[1.0, 2, 3], [4, 5, 6]]), torch.tensor(SPD.tolist())
+# Awkward inputs: odd sizes, narrow and signed dtypes, and values beyond 0 to 1.
+_numbers = np.random.RandomState(0)
+NOISE, WIDE = _numbers.rand(17, 15), _numbers.randn(9, 7) * 40
+PHOTO, GREY = (_numbers.randint(0, 256, shape).astype(np.uint8) for shape in ((17, 15, 3), (17, 15)))
+COLOURS, MASK = _numbers.rand(17, 15, 3), _numbers.rand(17, 15) > 0.4
+RGBA, SIGNED = np.dstack([PHOTO, GREY]), (GREY - 128.0).astype(np.int8)
+CUBE, SQUARE = torch.tensor(_numbers.randn(2, 5, 5, 3)).float(), _numbers.randn(4, 4)
 WEIGHT = torch.ones(1, requires_grad=True)
 WEIGHT.grad = torch.ones(1)
 
@@ -78,6 +85,11 @@ def pyplot():
 
 def axes():
     return pyplot().subplots()[1]
+
+
+def first_tick_label():
+    pyplot().gcf().canvas.draw()
+    return pyplot().gca().get_xticklabels()[0].get_text()
 
 
 def red_canvas():
@@ -139,12 +151,39 @@ def next_rate(scheduler, *arguments):
     return schedule.get_last_lr()[0]
 
 
-def checks():
-    lines = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").splitlines()
-    return {tuple(line.split()[:2]): line.split(None, 2)[2] for line in lines if not line.startswith("#")}
+def reread(save, *arguments, **options):
+    save("saved.png", *arguments, **options)
+    return Image.open("saved.png")
 
 
-def outcome(module, old, expression):
+def seeded(function, *arguments):
+    random.seed(0)
+    torch.manual_seed(0)
+    return function(*arguments)
+
+
+def plain(value):
+    """As JSON holds it. A number keeps its kind, and an array its dtype and shape."""
+    if isinstance(value, Image.Image):
+        return [value.mode, plain(np.array(value))]
+    if isinstance(value, torch.Tensor):
+        return plain(value.detach().numpy())
+    if isinstance(value, (np.ndarray, np.generic)):
+        numbers = np.asarray(value).ravel()
+        numbers = np.stack([numbers.real, numbers.imag]).ravel() if numbers.dtype.kind == "c" else numbers
+        return [f"{value.dtype} {value.shape}", numbers.tolist()]
+    if isinstance(value, (tuple, list)):
+        return [plain(item) for item in value]
+    return value if isinstance(value, (bool, int, float, str, type(None))) else repr(value)
+
+
+def lines_of(name):
+    lines = Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if not line.startswith("#")]
+
+
+def outcome(line, convert):
+    module, old, expression = line.split(None, 2)
     names = {**globals(), "math": math}
     first, *members = old.partition("(")[0].split(".")
     try:
@@ -153,12 +192,13 @@ def outcome(module, old, expression):
         else:
             exec(f"from {module} import {first} as it", names)
             names["module"] = sys.modules.get(module)
-            names["it"] = getattr(names["it"], members[0]) if members else names["it"]
-        return "true" if eval(expression, names) else "false"
+            names["it"] = getattr(names["it"], members[0], None) if members else names["it"]
+        return {"value": convert(eval(expression, names))}
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(json.dumps({" ".join(row): outcome(*row, expression) for row, expression in checks().items()}))
+    checks = {" ".join(line.split()[:2]): outcome(line, bool) for line in lines_of("removed_checks.txt")}
+    print(json.dumps([checks, {line: outcome(line, plain) for line in lines_of("removed_calls.txt")}]))

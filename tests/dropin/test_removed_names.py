@@ -2,7 +2,10 @@
 
 import importlib.util
 import json
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,10 +23,55 @@ def test_the_checks_and_the_table_have_the_same_rows():
     assert [" ".join(line.split()[:2]) for line in lines if not line.startswith("#")] == REPAIRED
 
 
+def outcomes_of(folder, *command):
+    variables = {**os.environ, "MPLBACKEND": "agg"}
+    printed = subprocess.run([*command, CHECKS], cwd=folder, env=variables, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def repaired(tmp_path_factory):
+    return outcomes_of(tmp_path_factory.mktemp("repaired"), sys.executable, *RUN)
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """For each line, the value in the first old environment that has its name."""
+    pythons = os.environ.get("FUSEDOPS_TEST_OLD_PYTHONS")
+    if not pythons:
+        pytest.skip("needs the old libraries, which ci/run_tests.py installs")
+    first, second = (outcomes_of(tmp_path_factory.mktemp("old"), python) for python in pythons.split(os.pathsep))
+    return [{line: a[line] if "value" in a[line] else b[line] for line in a} for a, b in zip(first, second)]
+
+
 @needs_libraries
-def test_every_row_gives_the_old_value(tmp_path):
-    outcomes = json.loads(output_of(*RUN, CHECKS, cwd=tmp_path, MPLBACKEND="agg").splitlines()[-1])
-    assert outcomes == dict.fromkeys(REPAIRED, "true")
+def test_every_row_gives_the_old_value(repaired):
+    assert repaired[0] == {row: {"value": True} for row in REPAIRED}
+
+
+# These came after the old releases, and went again. Each maps to the very function that it named.
+TOO_YOUNG = {"torch.jit freeze", "torch.jit optimize_for_inference", "torch.jit set_fusion_strategy"}
+
+
+@needs_libraries
+def test_the_old_libraries_pass_the_same_checks(old):
+    failed = [f"{row}: {found}" for row, found in old[0].items() if found != {"value": True} and row not in TOO_YOUNG]
+    assert not failed, "\n".join(failed)
+
+
+def are_alike(got, want):
+    if isinstance(want, list):
+        return isinstance(got, list) and len(got) == len(want) and all(map(are_alike, got, want))
+    if isinstance(want, float):
+        return isinstance(got, float) and got == pytest.approx(want, rel=1e-4, abs=1e-5, nan_ok=True)
+    return got == want
+
+
+@needs_libraries
+def test_awkward_calls_give_what_the_old_libraries_give(repaired, old):
+    calls = [(line, repaired[1][line], want) for line, want in old[1].items()]
+    wrong = [call for call in calls if "value" not in call[2] or not are_alike(call[1].get("value"), call[2]["value"])]
+    assert not wrong, "\n".join(f"{line}\n  now {got!s:.150}\n  was {want!s:.150}" for line, got, want in wrong)
 
 
 PROBES = """

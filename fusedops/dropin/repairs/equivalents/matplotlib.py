@@ -6,8 +6,16 @@ from typing import Any, Callable
 
 import matplotlib
 import numpy
+from matplotlib.colors import TwoSlopeNorm
 
 legend_handles = property(lambda legend: legend.legend_handles)
+
+
+class DivergingNorm(TwoSlopeNorm):  # type: ignore[misc]
+    """It held values beyond its limits at 0 and 1."""
+
+    def __call__(self, value: Any, clip: bool | None = None) -> Any:
+        return numpy.clip(super().__call__(value, clip), 0, 1)
 
 
 def get_cmap(name: Any = None, lut: int | None = None) -> Any:

@@ -10,7 +10,10 @@ NINF, PZERO, NZERO = -numpy.inf, 0.0, -0.0
 
 
 def alen(a: Any) -> int:
-    return len(numpy.atleast_1d(a))
+    try:
+        return len(a)
+    except TypeError:
+        return 1
 
 
 def asfarray(a: Any, dtype: Any = numpy.float64) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
@@ -28,7 +30,8 @@ def irfft(
     signal_sizes: Sequence[int] | None = None,
 ) -> Tensor:
     spectrum = torch.complex(input[..., 0], input[..., 1])
-    sizes = list(signal_sizes or ()) or (None if onesided else spectrum.shape[-signal_ndim:])
+    *others, last = spectrum.shape[-signal_ndim:]
+    sizes = list(signal_sizes or (*others, 2 * last - 1 if onesided else last))  # Today's default is the even size.
     signal: Tensor = torch.fft.irfftn(spectrum, sizes, list(range(-signal_ndim, 0)), "ortho" if normalized else None)
     return signal
 
@@ -38,7 +41,8 @@ def cholesky(input: Tensor, upper: bool = False) -> Any:
 
 
 def matrix_rank(input: Tensor, tol: float | None = None, symmetric: bool = False) -> Any:
-    return torch.linalg.matrix_rank(input, atol=tol, hermitian=symmetric)
+    """It read the upper triangle of a symmetric matrix, and today's reads the lower."""
+    return torch.linalg.matrix_rank(input.mT if symmetric else input, atol=tol, hermitian=symmetric)
 
 
 def qr(input: Tensor, some: bool = True) -> Any:
@@ -46,12 +50,19 @@ def qr(input: Tensor, some: bool = True) -> Any:
 
 
 def solve(input: Tensor, A: Tensor) -> _Solution:
+    """`input` is always a matrix. Today's takes it for a batch of vectors if its shape allows."""
+    batch = torch.broadcast_shapes(input.shape[:-2], A.shape[:-2])
+    input, A = (tensor.expand(*batch, -1, -1) for tensor in (input, A))
     return _Solution(torch.linalg.solve(A, input), torch.linalg.lu_factor(A).LU)
 
 
 def symeig(input: Tensor, eigenvectors: bool = False, upper: bool = True) -> Any:
     found = torch.linalg.eigh(input, "U" if upper else "L")
     return found if eigenvectors else type(found)((found.eigenvalues, input.new_empty(0)))
+
+
+def accumulate(iterable: Iterable[Any], fn: Callable[[Any, Any], Any] = operator.add) -> Iterable[Any]:
+    return itertools.accumulate(iterable, fn)
 
 
 def zero_gradients(x: Any) -> None:

@@ -2,7 +2,29 @@
 
 from __future__ import annotations
 
-from torchvision import models
+from typing import Any
+
+from torchvision import models, transforms
+
+
+class _WithoutAntialiasing:
+    """They antialiased Pillow's images and not tensors, which is what None still means."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"antialias": None, **kwargs})
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        """As torchvision's own class, so that the pickle loads without fusedops."""
+        kind = type(self).__bases__[-1] if type(self).__module__ == __name__ else type(self)
+        return object.__new__, (kind,), vars(self)
+
+
+class Scale(_WithoutAntialiasing, transforms.Resize):  # type: ignore[misc]
+    pass
+
+
+class RandomSizedCrop(_WithoutAntialiasing, transforms.RandomResizedCrop):  # type: ignore[misc]
+    pass
 
 
 def _urls(*patterns: str) -> dict[str, str]:

@@ -255,6 +255,11 @@ def is_autocasting_on(device_type: str) -> bool:
     return torch.is_autocast_enabled(device_type) if TORCH_VERSION >= (2, 4) else torch.is_autocast_enabled()
 
 
+def is_in_autocast_block() -> bool:
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
 AUTOCAST_ALWAYS_CACHES = not hasattr(torch, "set_autocast_cache_enabled")
 
 

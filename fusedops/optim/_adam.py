@@ -22,6 +22,7 @@ class FusedAdam(FusedOptimizer):
     capturable: bool
     master_weights: bool
     _unsupported = ("differentiable",)
+    _counts_idle_steps = True
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class FusedAdam(FusedOptimizer):
         overflowed = None if found_inf is None else (torch.as_tensor(found_inf) != 0).int().reshape(())
         for group, parameters in work:
             if self._is_capturable(group) and not isinstance(group.get("step"), Tensor):  # It was set later.
-                group["step"] = parameters[0].new_full((), group.get("step", 0), dtype=torch.int32)
+                group["step"] = group["params"][0].new_full((), group.get("step", 0), dtype=torch.int32)
             if isinstance(group.setdefault("step", 0), Tensor):
                 group["step"].add_(1 if overflowed is None else 1 - overflowed.to(group["step"].device))
             else:

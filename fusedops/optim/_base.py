@@ -52,6 +52,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Options of torch's optimizers that would change the result, and that this one does not have. `capturable`
     # is not among them: torch.compile sets it on every group, and a capture is checked when it happens.
     _unsupported: tuple[str, ...] = ("amsgrad", "maximize", "master_weights", "differentiable")
+    _counts_idle_steps = False  # As in apex, a group's `step` advances even if none of its parameters has a gradient.
 
     def __init__(self, params: Iterable[Any], defaults: Group, amsgrad: bool = False, **settings: Any) -> None:
         _check_numbers(defaults)
@@ -105,7 +106,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         work = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
-        work = [(group, parameters) for group, parameters in work if parameters]
+        work = [(group, found) for group, found in work if found or (self._counts_idle_steps and group["params"])]
         trained = [p for _, parameters in work for p in parameters]
         for group, _ in work:
             self._check_group(group)

@@ -15,6 +15,8 @@ _NOT_STARTED = -1.0  # In a vector of running norms: this parameter has had no g
 
 
 class _Layerwise(FusedOptimizer):
+    _counts_idle_steps = True
+
     def _uncapturable(self, group: Group) -> str | None:
         advice = "its step count would be frozen, and it has no capturable form. Set bias_correction=False."
         return advice if group["bias_correction"] else None

@@ -216,3 +216,14 @@ def test_sgd_takes_its_learning_rate_from_the_groups_as_in_apex():
         optim.FusedSGD([p])
     with pytest.raises(TypeError):
         optim.FusedAdam([p], lr=None)
+
+
+@pytest.mark.parametrize("kind", ["FusedAdam", "FusedLAMB", "FusedNovoGrad"])
+def test_as_in_apex_a_group_counts_the_steps_in_which_it_had_no_gradient(kind, device):
+    first, second = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    optimizer = getattr(optim, kind)([{"params": [first]}, {"params": [second]}])
+    for trained in ([], [first], [first, second]):
+        for p in trained:
+            p.grad = torch.ones_like(p)
+        optimizer.step()
+    assert [group["step"] for group in optimizer.param_groups] == [3, 3]

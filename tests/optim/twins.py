@@ -44,7 +44,7 @@ def step(twin):
     number = torch.tensor if TORCH_VERSION >= (1, 12) else int
     for group in twin.param_groups:
         trained = [p for p in group["params"] if p.grad is not None]
-        group["count"] = group.get("count", 0) + bool(trained)
+        group["count"] = group.get("count", 0) + 1
         for p in trained:
             state = twin.state[p]
             if isinstance(twin, (torch.optim.Adam, torch.optim.AdamW)):

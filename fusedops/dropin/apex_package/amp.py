@@ -184,8 +184,7 @@ def scale_loss(
     for stash in stashes:
         stash.set_aside(seen)
     try:
-        with disable_casts():  # autocast is not meant for a backward pass.
-            yield loss.float() * scaler.loss_scale()
+        yield loss.float() * scaler.loss_scale()
     except BaseException:
         for stash in stashes:
             stash.put_back()

@@ -1,14 +1,16 @@
-"""apex.amp's casts: autocast for a whole thread (O1), the function decorators, and a model's inputs and outputs."""
+"""apex.amp's casts: autocast everywhere (O1), the function decorators, and a model's inputs and outputs."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+import threading
 from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from fusedops import _compat
 
@@ -16,7 +18,17 @@ Function = Callable[..., Any]
 
 _devices: set[str] = set()  # The device types on which O1 has turned autocast on.
 _waiting: list[tuple[Callable[[Function], Function], Any, str]] = []  # Registered before O1 is on.
-_replaced: list[tuple[Any, str, Function]] = []  # Each registered function's place, and its original.
+_replaced: list[tuple[Any, str, Any]] = []  # Each registered function's place, and its original.
+_hooks: list[Any] = []  # Their handles.
+_backward_passes: list[list[str]] = []  # For each one that is under way, the devices on which its caller had casts.
+
+
+class _Thread(threading.local):
+    has_joined = False  # autocast has been turned on for it.
+    pauses = 0
+
+
+_thread = _Thread()
 
 
 def convert(value: Any, dtype: torch.dtype, devices: Iterable[str] | None = None) -> Any:
@@ -54,15 +66,24 @@ def _casting() -> list[str]:
 
 
 @contextlib.contextmanager
-def disable_casts() -> Iterator[None]:
-    paused = _casting()
-    for device in paused:
-        _compat.set_half_autocast(device, False)
+def _switched(devices: list[str], is_on: bool) -> Iterator[None]:
+    for device in devices:
+        _compat.set_half_autocast(device, is_on)
     try:
         yield
     finally:
-        for device in paused:
-            _compat.set_half_autocast(device, True)
+        for device in devices:
+            _compat.set_half_autocast(device, not is_on)
+
+
+@contextlib.contextmanager
+def disable_casts() -> Iterator[None]:
+    _thread.pauses += 1
+    try:
+        with _switched(_casting(), False):
+            yield
+    finally:
+        _thread.pauses -= 1
 
 
 def _widest(arguments: Iterable[Any]) -> torch.dtype:
@@ -96,25 +117,74 @@ def promote_function(fn: Function) -> Function:
     return _in_dtype(fn, None)
 
 
+def _replace(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
+    _replaced.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, decorator(getattr(owner, name)))
+
+
 def register(decorator: Callable[[Function], Function], module: Any, name: str) -> None:
     if not hasattr(module, name):
         raise ValueError(f"{module!r} has no function named {name!r}.")
     if _devices:
-        _replaced.append((module, name, getattr(module, name)))
-        setattr(module, name, decorator(getattr(module, name)))
+        _replace(module, name, decorator)
     else:
         _waiting.append((decorator, module, name))
+
+
+class _Engine:
+    """apex casts in Python's calls only. autocast would also reach torch's own derivatives, and round those of ops that
+    ran in float32. So it is off in a backward pass, except within the `backward` of an `autograd.Function`."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        devices = _casting()
+        _backward_passes.append(devices)
+        try:
+            with _switched(devices, False):
+                return self._engine.run_backward(*args, **kwargs)
+        finally:
+            _backward_passes.remove(devices)
+
+
+def _with_casts(backward: Function) -> Function:
+    @functools.wraps(backward)
+    def call(*args: Any) -> Any:
+        wanted = next(reversed(_backward_passes), [])
+        with _switched([device for device in wanted if not _compat.is_autocasting_on(device)], True):
+            return backward(*args)
+
+    return call
+
+
+def _join(*_: object) -> None:
+    """autocast belongs to a thread, so each other one gets it when it first calls a module. An autocast block that is
+    open by then, such as DataParallel's or a checkpoint's, has the last word."""
+    if not (_thread.has_joined or _thread.pauses or _compat.is_dynamo_tracing() or _compat.is_in_autocast_block()):
+        _thread.has_joined = True
+        for device in _devices:
+            _compat.set_half_autocast(device, True)
 
 
 def turn_on(devices: Iterable[str]) -> None:
     """As in apex, the casts apply to all code from now on, and not only within the models."""
     was_on = bool(_devices)
     _devices.update(filter(_compat.has_half_autocast, devices))
+    _thread.has_joined = True
     for device in _devices:
         _compat.set_half_autocast(device, True)
     if _devices and not was_on:
+        _hooks.append(torch.nn.modules.module.register_module_forward_pre_hook(_join))
+        _replace(torch.autograd.Variable, "_execution_engine", _Engine)
+        for name in {"apply", "apply_boxed"}.intersection(vars(BackwardCFunction)):
+            _replace(BackwardCFunction, name, _with_casts)
         # autocast refuses this loss even for float32 arguments, which apex accepts.
         register(float_function, torch.nn.functional, "binary_cross_entropy")
+        register(float_function, Tensor, "cpu")
         while _waiting:
             register(*_waiting.pop())
 
@@ -124,6 +194,8 @@ def turn_off() -> None:
         _compat.set_half_autocast(_devices.pop(), False)
     while _replaced:
         setattr(*_replaced.pop())
+    while _hooks:
+        _hooks.pop().remove()
 
 
 def forget_cast_weights(*_: object) -> None:

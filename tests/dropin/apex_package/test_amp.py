@@ -3,6 +3,7 @@ import copy
 import io
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -227,6 +228,66 @@ def test_casts_apply_everywhere_and_to_registered_functions(place):
     assert dtypes(x @ x, amp.float_function(torch.mm)(x, x), nn.BCELoss()(x @ x, x)) == dtypes(x.half(), x, x)
     with amp.disable_casts():
         assert dtypes(x @ x) == halved(x) == [torch.float32]
+
+
+PLACES = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x.mm(w)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        return dy.mm(w.t()), x.t().mm(dy)
+
+
+@needs_cpu_halves
+@PLACES
+def test_a_functions_own_backward_has_the_casts(place):
+    model = nn.Linear(2, 2, bias=False).to(place)
+    model, optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 1), verbosity=0, loss_scale=4)
+    backward(Product.apply(torch.ones(3, 2, device=place), model.weight).sum(), optimizer)
+    assert model.weight.grad.tolist() == [[3, 3], [3, 3]]
+
+
+@needs_cpu_halves
+@PLACES
+def test_torchs_derivative_of_a_float32_op_stays_in_float32(place):
+    weight("O1", place)
+    x = torch.ones(2, 2, device=place, requires_grad=True)
+    with amp.disable_casts():
+        y = x @ torch.full((2, 2), 1e5, device=place)  # Past float16's range.
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[2e5] * 2] * 2
+
+
+@needs_cpu_halves
+@PLACES
+def test_another_thread_has_the_casts(place):
+    model, x = nn.Linear(2, 2).to(place), torch.ones(1, 2, device=place)
+
+    def without_casts():
+        with amp.disable_casts():
+            return model(x)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()  # It is older than the casts.
+        amp.initialize(model, verbosity=0)
+        assert thread.submit(without_casts).result().dtype is torch.float32
+        assert thread.submit(model, x).result().dtype is model(x).dtype is torch.float16
+    assert model(x).cpu().dtype is torch.float32
+
+
+def test_as_in_apex_a_step_overwrites_what_was_written_through_data():
+    model, optimizer = weight("O2")
+    for _ in range(2):
+        backward(model(0), optimizer)
+        optimizer.step()
+        assert model.w.tolist() == [1, 1]
+        model.w.data.fill_(5)
 
 
 MISTAKES = {

@@ -143,6 +143,11 @@ def is_capturing() -> bool:
     return ask is not None and not is_dynamo_tracing() and torch.cuda.is_initialized() and bool(ask())
 
 
+def writing_to(x: torch.Tensor) -> ContextManager[Any]:
+    """A tensor that was made in inference mode can be written only there."""
+    return torch.inference_mode() if getattr(x, "is_inference", _never)() else contextlib.nullcontext()
+
+
 def may_synchronize() -> bool:
     """False during a capture, and if the program has asked for a warning or an error at each wait for the GPU."""
     debug_mode = getattr(torch._C, "_cuda_get_sync_debug_mode", int)
@@ -220,6 +225,19 @@ def tf32_switches() -> tuple[bool, bool]:
     if hasattr(cudnn, "conv"):  # Reading the older switches raises once a program has set these.
         return cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
     return cudnn.allow_tf32, matmul.allow_tf32
+
+
+_SWITCH_NAMES = (
+    "deterministic_algorithms",
+    "cublas_allow_fp16_reduced_precision_reduction",
+    "cublas_allow_fp16_accumulation",
+)
+_switch_readers = [getattr(torch._C, f"_get_{name}", _never) for name in _SWITCH_NAMES]
+
+
+def newer_switches() -> list[object]:
+    """Those that change which kernels run, and that an old torch lacks."""
+    return [read() for read in _switch_readers]
 
 
 def convolution(x: torch.Tensor, w: torch.Tensor, geometry: tuple[Any, ...], tf32: bool) -> torch.Tensor:

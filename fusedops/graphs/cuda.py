@@ -143,8 +143,8 @@ class Pool:
         self._last_replay.wait()
         try:
             with torch.inference_mode(False), torch.no_grad():
-                for own, tensor in zip(graph.inputs, given):
-                    own.copy_(tensor)
+                if given:
+                    torch._foreach_copy_(graph.inputs, list(given))
                 graph.recorded.replay()
             made = tensors_in(graph.result)
             fresh = dict(zip(map(id, made), _compat.copies_of(made)))

@@ -1,6 +1,6 @@
 """Keeps each device's graphs, in a few pools of memory, and frees a pool whenever the program could want it.
 
-A recording is one graph, or a forward pass and the backward pass that reads what it has left in the pool. A graph reads
+A recording is a list of graphs, each of which may read what the earlier ones have left in the pool. A graph reads
 weights where they lie, so the caller's key must hold their addresses.
 """
 
@@ -10,7 +10,7 @@ import enum
 import threading
 import time
 import weakref
-from typing import Any, Hashable, Mapping, Sequence
+from typing import Any, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -50,11 +50,11 @@ class Slot:
         self.recordings: dict[tuple[Hashable, Hashable], list[cuda.Graph]] = {}  # By the caller's key and name.
         self.capture_seconds = 0.0  # What it would cost to free the pool.
         self._slab = 0  # For the next pool.
-        self._holder: object = None  # Names the forward pass whose intermediate results the pool still holds.
+        self._held: object = None  # The call, recording and graph whose intermediate results the pool still holds.
         self._watchers: list[weakref.ref[Any]] = []
         self._has_lost_weights = False
 
-    def has(self, key: Hashable, names: Sequence[Hashable]) -> bool:
+    def has(self, key: Hashable, names: Iterable[Hashable]) -> bool:
         return all((key, name) in self.recordings for name in names)
 
     def should_capture(self, key: Hashable, is_bound_by_gpu: bool) -> bool:
@@ -110,19 +110,21 @@ class Slot:
                 self._watchers += [weakref.ref(tensor.untyped_storage(), self._lose_weights) for tensor in weights]
             return failure
 
-    def replay(self, key: Hashable, name: Hashable, given: Sequence[Tensor], holder: object = None) -> Any:
-        """The recording's first graph. `holder` names this call for `replay_backward`."""
+    def replay(self, key: Hashable, name: Hashable, given: Sequence[Sequence[Tensor]], holder: object) -> Any:
+        """`given` has the inputs of the recording's first graphs, and the result is that of the last of those. The
+        earlier ones are replayed too, unless the pool still holds what they left for the call that `holder` names."""
         with _lock:
-            return self._replay(key, name, 0, given, holder)
-
-    def replay_backward(
-        self, key: Hashable, name: Hashable, given: Sequence[Tensor], gradients: Sequence[Tensor], holder: object
-    ) -> Any:
-        """The second graph. If the pool has been used since the forward pass on `given`, that is replayed again."""
-        with _lock:
-            if self._holder != (holder, name):
-                self._replay(key, name, 0, given, None)
-            return self._replay(key, name, 1, gradients, None)
+            graphs = self.recordings.get((key, name))
+            if graphs is None or self.pool is None:
+                raise NoGraph
+            last = len(given) - 1
+            first = last if self._held == (holder, name, last - 1) else 0
+            self._held = None
+            self.policy.replays += first == 0
+            for index in range(first, last + 1):
+                result = self.pool.replay(graphs[index], given[index])
+            self._held = holder, name, last
+            return result
 
     def evict(self) -> None:
         if self.pool is not None:
@@ -133,14 +135,6 @@ class Slot:
     def renew(self) -> None:
         self.policy.note_renewal()
         self._close()
-
-    def _replay(self, key: Hashable, name: Hashable, index: int, given: Sequence[Tensor], holder: object) -> Any:
-        graphs = self.recordings.get((key, name))
-        if graphs is None or self.pool is None:
-            raise NoGraph
-        self._holder = holder, name
-        self.policy.replays += index == 0
-        return self.pool.replay(graphs[index], given)
 
     def _share(self, has_backward: bool) -> float:
         is_training = has_backward or any(slot.pool and slot.pool.has_backward for slot in _open_slots(self.device))
@@ -164,7 +158,7 @@ class Slot:
     def _close(self) -> None:
         pool, self.pool = self.pool, None
         self.recordings, self._watchers = {}, []
-        self.capture_seconds, self._holder, self._has_lost_weights = 0.0, None, False
+        self.capture_seconds, self._held, self._has_lost_weights = 0.0, None, False
         if pool is not None:
             pool.close()
 

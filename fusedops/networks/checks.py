@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fusedops import _compat
 from fusedops._settings import CHECKS, warn
-from fusedops.graphs import cuda, slots
+from fusedops.graphs import cuda, slots, threads
 from fusedops.networks import comparison, evaluation, log
 from fusedops.networks.comparison import Samples
 from fusedops.networks.draws import Draws
@@ -38,7 +38,8 @@ _FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
 _ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
 
 distrusted: set[Any] = set()  # The authors' functions that run as written from now on.
-awaiting_backward: weakref.WeakSet[Any] = weakref.WeakSet()  # The calls of training.py.
+# The calls of training.py, by their ids. Unlike a WeakSet, this can be listed while another thread adds to it.
+awaiting_backward: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Route(enum.Enum):
@@ -81,12 +82,13 @@ def distrust(plan: Plan, what: str) -> None:
 @contextlib.contextmanager
 def _without_cudnn_trials() -> Iterator[None]:
     """Timing every kernel for convolutions that run once would take longer than all the rest of a check."""
-    is_on = torch.backends.cudnn.benchmark
+    was_on = torch.backends.cudnn.benchmark
     _compat.set_cudnn_benchmark(False)
     try:
         yield
     finally:
-        _compat.set_cudnn_benchmark(is_on)
+        if was_on:  # Otherwise this could undo what another thread's check has put back.
+            _compat.set_cudnn_benchmark(True)
 
 
 def _jittered(tensors: Sequence[Tensor], size: float, generator: torch.Generator) -> list[Tensor]:
@@ -105,7 +107,7 @@ class _Check:
     def make_room(self) -> None:
         """Beside the graphs' memory, or what we keep for backward passes, the author's code would raise the peak."""
         if self._plan.method.is_chain:
-            for call in list(awaiting_backward):
+            for call in filter(None, [reference() for reference in awaiting_backward.valuerefs()]):
                 call.free_memory()
             self.recapture_seconds += slots.seconds_to_recapture(self._plan.device)
             slots.make_room(self._plan.device, is_for_a_check=True)
@@ -149,18 +151,25 @@ class _Check:
         for attempt in range(_ATTEMPTS):
             wanted = None if is_ours_first else self._wanted(paths, attempt)
             got = [self._samples(self._ours, path, attempt) for path in paths]
-            wanted = wanted or self._wanted(paths, attempt)
-            rounded = self._wanted(paths, attempt, True) if attempt == _ATTEMPTS - 1 else [None] * len(paths)
             found = {}
-            for path, ours, theirs, their_rounded in zip(paths, got, wanted, rounded):
+            for path, ours, theirs in zip(paths, got, wanted or self._wanted(paths, attempt)):
                 tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
-                difference = comparison.difference(ours, theirs, tolerance, their_rounded)
+                difference = comparison.difference(ours, theirs, tolerance)
+                if difference:
+                    (rounded,) = self._wanted([path], attempt, rounds=True)
+                    difference = comparison.difference(ours, theirs, tolerance, rounded)
                 if difference:
                     found[path] = difference
             if not found:
                 return None
             paths = list(found)
         return f"{found[paths[0]]} for {('its result', 'a gradient', 'a second derivative')[len(paths[0])]}"
+
+
+def _can_afford_repeat(device: torch.device) -> bool:
+    """It frees the graphs, and beside another thread they could not be captured again."""
+    seconds = slots.seconds_to_recapture(device)
+    return _budget.covers(seconds) and not (seconds and threads.might_use_gpu())
 
 
 def allow(
@@ -182,12 +191,11 @@ def allow(
     schedule: _Schedule = plan.similar.checks.setdefault((route, paths), _Schedule())
     schedule.calls += 1
     is_repeat = schedule.has_passed
-    if schedule.calls < schedule.next_check or (
-        is_repeat and not _budget.covers(slots.seconds_to_recapture(plan.device))
-    ):
+    if schedule.calls < schedule.next_check or not _compat.may_synchronize():
         return is_repeat
-    if not _compat.may_synchronize():
-        return is_repeat
+    if is_repeat and not _can_afford_repeat(plan.device):
+        schedule.next_check += _FIRST_INTERVAL
+        return True
 
     check, start = _Check(plan, inputs, ours), time.monotonic()
     try:

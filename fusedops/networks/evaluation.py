@@ -13,7 +13,7 @@ from fusedops.graphs import cuda
 from fusedops.graphs.nested import tensors_in
 from fusedops.networks import modes
 from fusedops.networks.draws import Draws
-from fusedops.networks.plans import Path, Plan
+from fusedops.networks.plans import Level, Path, Plan
 from fusedops.ops.replay import at_each_launch
 
 Gradients = List[Optional[Tensor]]  # For the inputs that a path's last level wants.
@@ -37,8 +37,8 @@ def gradfix_set(plan: Plan, **switches: bool) -> Iterator[None]:
         names.update(before)
 
 
-class Forward(NamedTuple):
-    """A forward pass whose autograd graph ends at `leaves`."""
+class Stage(NamedTuple):
+    """A forward pass, or a backward pass through it, whose autograd graph ends at `leaves`."""
 
     leaves: list[Tensor]
     result: Any
@@ -51,33 +51,39 @@ def leaves_for(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(inputs, plan.requires_grad)]
 
 
-def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool) -> Forward:
+def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool) -> Stage:
     mode = plan.mode(is_fused, draws)
     with torch.set_grad_enabled(plan.needs_grad), without_autocast(leaves[0]), plan.callees.restored():
-        return Forward(leaves, plan.run(leaves, mode), mode)
+        return Stage(leaves, plan.run(leaves, mode), mode)
+
+
+def differentiate(plan: Plan, earlier: Stage, level: Level, cotangent: Tensor, is_last: bool) -> Stage:
+    """One backward pass. The last one's result has a graph only if grad mode is on."""
+    keeps_graph, leaves = torch.is_grad_enabled(), earlier.leaves
+    if not is_last:
+        is_attached = keeps_graph and cotangent.requires_grad
+        cotangent = cotangent if is_attached else cotangent.detach().requires_grad_()
+        leaves = [*leaves, cotangent]
+    differentiable = [y for y in tensors_in(earlier.result) if y.requires_grad]
+    if not differentiable:
+        return Stage(leaves, [None] * len(level.wanted), earlier.mode)
+    earlier.mode.rules.skips_weights = not plan.wants_weights(level)
+    # A fused call is only asked for what that switch leaves alone, and its unfused layers must not lose more.
+    with gradfix_set(plan, weight_gradients_disabled=level.skips_weights and not earlier.mode.is_fused):
+        wanted, creates_graph = [leaves[index] for index in level.wanted], keeps_graph or not is_last
+        found = torch.autograd.grad(differentiable, wanted, cotangent, create_graph=creates_graph, allow_unused=True)
+    return Stage(leaves, list(found), earlier.mode)
 
 
 def backward(
-    plan: Plan, made: Forward, path: Path, cotangents: Sequence[Tensor], before_last: Callable[[], None] | None = None
+    plan: Plan, stage: Stage, path: Path, cotangents: Sequence[Tensor], before_last: Callable[[], None] | None = None
 ) -> Gradients:
-    """`cotangents` has the incoming gradient of each level. The result has a graph if grad mode is on."""
-    keeps_graph, leaves = torch.is_grad_enabled(), list(made.leaves)
-    results: Gradients = list(tensors_in(made.result))
+    """`cotangents` has the incoming gradient of each level. For the empty path, it gives the result's tensors."""
     for depth, (level, cotangent) in enumerate(zip(path, cotangents), 1):
-        (y,), is_last = results, depth == len(path)
-        if y is None or not y.requires_grad:
-            return [None] * len(path[-1].wanted)
-        if is_last and before_last:
+        if depth == len(path) and before_last:
             before_last()
-        if not is_last:
-            cotangent = cotangent if keeps_graph and cotangent.requires_grad else cotangent.detach().requires_grad_()  # noqa: PLW2901
-            leaves.append(cotangent)
-        made.mode.rules.skips_weights = not any(plan.count <= i < len(made.leaves) for i in level.wanted)
-        # A fused call is only asked for what that switch leaves alone, and its unfused layers must not lose more.
-        with gradfix_set(plan, weight_gradients_disabled=level.skips_weights and not made.mode.is_fused):
-            wanted, creates_graph = [leaves[i] for i in level.wanted], keeps_graph or not is_last
-            results = list(torch.autograd.grad(y, wanted, cotangent, create_graph=creates_graph, allow_unused=True))
-    return results
+        stage = differentiate(plan, stage, level, cotangent, depth == len(path))
+    return list(stage.result if path else tensors_in(stage.result))
 
 
 @contextlib.contextmanager
@@ -98,7 +104,7 @@ def measuring(plan: Plan, path: Path) -> ContextManager[None]:
 def evaluate(
     plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_fused: bool
 ) -> Gradients:
-    """From the inputs alone. For the empty path, it gives the result's tensors."""
+    """From the inputs alone."""
     with measuring(plan, path) if is_fused else contextlib.nullcontext(), torch.no_grad():
         return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused), path, cotangents)
 

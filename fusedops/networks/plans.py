@@ -12,6 +12,7 @@ from typing import Any, Iterator, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
+from fusedops import _compat
 from fusedops.graphs.nested import mapped, refilled, tensors_in
 from fusedops.graphs.slots import Role
 from fusedops.networks import callees, flow, modes, recognition, signatures, snapshots, table
@@ -153,7 +154,8 @@ class Plan:
         self._pause, self._calls_to_skip = _FIRST_PAUSE, 0
 
     def _check_inputs(self, given: Any, inputs: list[Tensor]) -> None:
-        if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != self.device for tensor in inputs):
+        kinds = {(type(tensor) in (Tensor, nn.Parameter), tensor.device, tensor.layout) for tensor in inputs}
+        if kinds != {(True, self.device, torch.strided)}:
             raise Unusual("its tensors are not plain ones on one device")
         if any(_is_opaque(value) for value in _leaves(given) if not isinstance(value, Tensor)):
             raise Unusual("one of its arguments is not a tensor, a number or a string")
@@ -194,6 +196,9 @@ class Plan:
         is_trained = any(self.requires_grad[self.count :])
         return Role.MAIN if self.method.role is Role.FROZEN_DISCRIMINATOR and is_trained else self.method.role
 
+    def wants_weights(self, level: Level) -> bool:
+        return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
+
     def mode(self, is_fused: bool, draws: Draws) -> modes.Mode:
         return modes.Mode(is_fused, draws, self.needs_grad, Rules(self.use_3xtf32))
 
@@ -222,7 +227,8 @@ class Plan:
 
     def restore_averages(self, inputs: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
         for index, old in zip(self.averages, copies):
-            inputs[index].data.copy_(old)
+            with _compat.writing_to(inputs[index]):
+                inputs[index].data.copy_(old)
 
     def pause(self) -> None:
         """After a call that had to be computed again as written, which is slower than running it so from the start."""
@@ -266,8 +272,7 @@ def _similar(signature: Signature) -> Similar:
     return found
 
 
-def for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan, list[Tensor]] | str:
-    """The plan and the call's inputs, or the reason why it runs as written."""
+def _for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan, list[Tensor]] | str:
     found = signatures.of_call(function, module, given)
     if isinstance(found, str):
         return found
@@ -280,3 +285,11 @@ def for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan,
             plan = str(reason)
         _keep(_plans, signature, plan)
     return plan if isinstance(plan, str) else (plan, inputs)
+
+
+def for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan, list[Tensor]] | str:
+    """The plan and the call's inputs, or the reason why it runs as written."""
+    try:
+        return _for_call(function, module, given)
+    except Exception as error:  # Such as for a sparse tensor, a lazy parameter or a scripted layer.
+        return f"it cannot be examined ({error!r:.200})"

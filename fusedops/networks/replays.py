@@ -1,12 +1,13 @@
 """Replays a planned call, and the derivatives that the program takes of it, as CUDA graphs.
 
 A graph reads the weights where they lie, and transforms them on every replay, so edits in place need no new graph. The
-arguments and the random numbers are copied in. A first derivative is captured together with a forward pass, and a
-second one computes all from the inputs.
+arguments and the random numbers are copied in. A derivative is recorded as a graph for each of its passes, the forward
+one first, and each reads what the earlier ones have left in the pool.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import torch
@@ -44,7 +45,7 @@ class Replays:
         self.paths: tuple[Path, ...] = tuple(plan.paths) if plan.is_one_node else ((),)
 
     def exist(self) -> bool:
-        return bool(self.paths) and self._slot.has(self._key, self.paths)
+        return bool(self.paths) and self._slot.has(self._key, map(self._recording_for, self.paths))
 
     def are_worth_capturing(self) -> bool:
         """Counts a call that has no graph. An earlier one has let cuDNN choose its kernels, which it cannot in a
@@ -53,14 +54,13 @@ class Replays:
         is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (MAX_BATCH,)
         if not self._slot.should_capture(self._key, is_bound_by_gpu) or plan.draws is None or not self.paths:
             return False
-        obstacle = self._slot.obstacle(self._key, self._need(), plan.is_one_node)
-        if obstacle:
-            log.note(plan.function, f"has no CUDA graph: {obstacle}")
-        return not obstacle
+        return self._can_capture()
 
     def capture(self) -> None:
         plan = self._plan
-        wanted = {path: self._passes(path) for path in self.paths}
+        if not self._can_capture():
+            raise slots.NoGraph
+        wanted = {name: self._passes(name) for name in map(self._recording_for, self.paths)}
         failure = self._slot.capture(self._key, wanted, self._need(), plan.is_one_node, self._inputs[plan.count :])
         log.note(plan.function, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
         if failure:
@@ -68,16 +68,18 @@ class Replays:
 
     def forward(self, inputs: Sequence[Tensor], draws: Draws) -> Any:
         """What `Plan.begin` gives."""
-        return self._slot.replay(self._key, self.paths[0], self._given(inputs, draws), self._token)
+        return self._slot.replay(
+            self._key, self._recording_for(self.paths[0]), [self._given(inputs, draws)], self._token
+        )
 
     def derivative(
         self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_trial: bool = False
     ) -> Gradients:
         """A trial has other inputs than the call's forward pass."""
-        given, token = self._given(inputs, draws), object() if is_trial else self._token
-        if len(path) == 1:
-            return list(self._slot.replay_backward(self._key, path, given, cotangents, token))
-        return list(self._slot.replay(self._key, path, [*given, *cotangents]))
+        given = [self._given(inputs, draws), *([cotangent] for cotangent in cotangents)]
+        return list(
+            self._slot.replay(self._key, self._recording_for(path), given, object() if is_trial else self._token)
+        )
 
     def evaluate(self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws) -> Gradients:
         """As `evaluation.evaluate`."""
@@ -90,9 +92,17 @@ class Replays:
         with torch.set_grad_enabled(plan.needs_grad):
             result = plan.end(self.forward(inputs, draws), leaves)
         with torch.no_grad():
-            return evaluation.backward(
-                plan, evaluation.Forward(leaves, result, plan.mode(True, draws)), path, cotangents
-            )
+            return evaluation.backward(plan, evaluation.Stage(leaves, result, plan.mode(True, draws)), path, cotangents)
+
+    def _can_capture(self) -> bool:
+        obstacle = self._slot.obstacle(self._key, self._need(), self._plan.is_one_node)
+        if obstacle:
+            log.note(self._plan.function, f"has no CUDA graph: {obstacle}")
+        return not obstacle
+
+    def _recording_for(self, path: Path) -> Path:
+        """A first derivative is a pass of the second one that follows it."""
+        return max((known for known in self.paths if known[: len(path)] == path), key=len)
 
     def _given(self, inputs: Sequence[Tensor], draws: Draws) -> list[Tensor]:
         return [*inputs[: self._count], *map(draws.take, self._plan.draws or ())]
@@ -107,7 +117,7 @@ class Replays:
         plan, count = self._plan, self._count
         noise = [Input(draw.shape, torch.float32) for draw in plan.draws or ()]
         given = [*map(_like, self._inputs[:count]), *noise]
-        kept: list[evaluation.Forward] = []
+        kept: list[evaluation.Stage] = []
 
         def unpacked(own: list[Tensor]) -> tuple[list[Tensor], Draws]:
             return [*own[:count], *self._inputs[count:]], Draws(plan.device).again(own[count : len(given)])
@@ -118,19 +128,16 @@ class Replays:
 
         def forward(own: list[Tensor]) -> list[Tensor]:
             inputs, draws = unpacked(own)
-            kept.append(evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws, True))
-            return tensors_in(kept[-1].result)
+            kept[:] = [evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws, True)]
+            return tensors_in(kept[0].result)
 
-        def backward(own: list[Tensor]) -> Gradients:
-            return evaluation.backward(plan, kept.pop(), path, own)
-
-        def second(own: list[Tensor]) -> Gradients:
-            inputs, draws = unpacked(own)
-            return evaluation.evaluate(plan, inputs, path, own[len(given) :], draws, True)
+        def backward(depth: int, own: list[Tensor]) -> Any:
+            is_last = depth == len(path) - 1
+            stage = evaluation.differentiate(plan, kept.pop(), path[depth], own[0], is_last)
+            kept[:] = [] if is_last else [stage]
+            return stage.result
 
         if not path:
             return [Pass(given, without_gradient)]
-        cotangents = evaluation.cotangents_like(plan, self._inputs, path)
-        if len(path) == 1:
-            return [Pass(given, forward), Pass(cotangents, backward)]
-        return [Pass([*given, *cotangents], second)]
+        cotangents = enumerate(evaluation.cotangents_like(plan, self._inputs, path))
+        return [Pass(given, forward), *(Pass([like], functools.partial(backward, depth)) for depth, like in cotangents)]

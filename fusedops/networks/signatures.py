@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedops._compat import function_modes, tf32_switches
+from fusedops._compat import function_modes, newer_switches, tf32_switches
 from fusedops.networks import callees, recognition
 from fusedops.ops import modulated_conv2d
 
@@ -53,16 +53,14 @@ def frozen(value: Any) -> Any:
 
 
 def switches(device: torch.device) -> tuple[Any, ...]:
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     return (
         *tf32_switches(),
         modulated_conv2d.has_tensor_cores(device, torch.float32),
         cudnn.enabled,
         cudnn.benchmark,
         cudnn.deterministic,
-        getattr(torch, "are_deterministic_algorithms_enabled", bool)(),
-        getattr(matmul, "allow_fp16_reduced_precision_reduction", None),
-        getattr(matmul, "allow_fp16_accumulation", None),
+        *newer_switches(),
         torch.get_default_dtype(),
     )
 
@@ -170,8 +168,6 @@ def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signat
     if called.obstacle:
         return called.obstacle
     inputs, descriptions = walk.tensors, tuple(map(_describe, walk.tensors))
-    if any(layout is not torch.strided for *_, layout in set(descriptions)):
-        return "one of its tensors is sparse"
     needs_grad = tuple([tensor.requires_grad for tensor in inputs]) if torch.is_grad_enabled() else ()
     tensors = descriptions, tuple(map(Tensor.stride, inputs)), needs_grad if any(needs_grad) else ()
     structure = (

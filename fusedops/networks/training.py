@@ -109,7 +109,7 @@ class _Visit:
 
     def __init__(self, plan: Plan, inputs: list[Tensor], draws: Draws, graphs: replays.Replays | None) -> None:
         self._plan, self._inputs, self._draws, self._graphs = plan, inputs, draws, graphs
-        self._kept: evaluation.Forward | None = None  # A fused forward pass that has had no backward pass.
+        self._kept: evaluation.Stage | None = None  # A fused forward pass that has had no backward pass.
         if graphs is not None:
             (self.y,) = graphs.forward(inputs, draws)
         else:
@@ -117,7 +117,7 @@ class _Visit:
         self._snapshot = snapshots.Snapshot(inputs, plan.pieces)
         gradfix = evaluation.gradfix_of(plan)
         self._gradfix = {name: gradfix.get(name, False) for name in ("enabled", "weight_gradients_disabled")}
-        checks.awaiting_backward.add(self)
+        checks.awaiting_backward[id(self)] = self
 
     def _forward(self) -> Tensor:
         plan = self._plan
@@ -156,9 +156,8 @@ class _Visit:
 
     def _is_usual(self, path: Path, cotangent: Tensor) -> bool:
         plan, level = self._plan, path[-1]
-        wants_weights = any(plan.count <= index < len(self._inputs) for index in level.wanted)
         return not (
-            (level.skips_weights and (wants_weights or not plan.ignores_weight_switch))
+            (level.skips_weights and (plan.wants_weights(level) or not plan.ignores_weight_switch))
             or (torch.is_grad_enabled() and (len(path) > 1 or len(level.wanted) > 1))
             or type(cotangent) is not Tensor
             or surroundings.obstacle([cotangent], needs_grad=True)
@@ -205,12 +204,11 @@ class _Visit:
             if path not in plan.similar.needs:
                 slots.make_room(plan.device)
             gradients = ours(self._inputs, path, cotangents, self._draws.again())
-        # A forward pass is replayed from the first path's recording, so that must be a first derivative.
-        if path not in plan.paths and len(plan.paths) < _MAX_PATHS and (plan.paths or len(path) == 1):
+        if path not in plan.paths and len(plan.paths) < _MAX_PATHS:
             plan.paths.append(path)
         return gradients
 
-    def _can_use(self, kept: evaluation.Forward, path: Path) -> bool:
+    def _can_use(self, kept: evaluation.Stage, path: Path) -> bool:
         """The program's result shares its memory. A path's first computation starts afresh, to be measured."""
         is_edited = tensors_in(kept.result)[0]._version != self._version
         return len(path) == 1 and path in self._plan.similar.needs and not is_edited

@@ -174,3 +174,11 @@ def test_a_weight_is_read_once_a_call(pair):
     families.assert_same(images[1], images[0])
     for got, want in zip(*(network.buffers() for network in pair)):
         assert torch.equal(got, want)
+
+
+def test_a_network_may_hold_a_scripted_layer_and_a_sparse_tensor(both):
+    for program in both.programs:
+        program.layer(0).register_buffer("sparse", torch.eye(2, device=program.device).to_sparse(), persistent=False)
+        program.layer(1).scripted = torch.jit._script.script(torch.nn.ReLU())
+    z = latents(both.programs[0].generator)
+    families.assert_same(*(draw(program.generator, z) for program in both.programs))

@@ -65,16 +65,17 @@ def test_a_graph_that_ignores_its_inputs(both, caught, monkeypatch):
 def test_path_length_with_the_weights_gradients_turned_off(both, caught, monkeypatch, family):
     """The author's grouped convolutions reach the styles through those gradients."""
     only(family, "rosinality")
-    backward = evaluation.backward
+    differentiate = evaluation.differentiate
 
-    def planted(plan, made, path, *others):
-        if made.mode.is_fused and len(path) == 2:
-            made = made._replace(mode=made.mode._replace(is_fused=False))
-            path = path[0]._replace(skips_weights=True), path[1]
-        return backward(plan, made, path, *others)
+    def planted(plan, earlier, level, cotangent, is_last):
+        if is_last or not earlier.mode.is_fused:
+            return differentiate(plan, earlier, level, cotangent, is_last)
+        unfused = earlier._replace(mode=earlier.mode._replace(is_fused=False))
+        stage = differentiate(plan, unfused, level._replace(skips_weights=True), cotangent, False)
+        return stage._replace(mode=earlier.mode)
 
     monkeypatch.setattr(flow, "is_fast", lambda *_: False)
-    monkeypatch.setattr(evaluation, "backward", planted)
+    monkeypatch.setattr(evaluation, "differentiate", planted)
     (message,) = caught(lambda: both.train(sides.path_length_loss))
     assert "for a second derivative" in message
 
@@ -208,6 +209,14 @@ def test_training_raises_no_false_alarm(gans, half, kernel_device, monkeypatch):
     schedules = [schedule for similar in plans._similars.values() for schedule in similar.checks.values()]
     assert len(schedules) > 10
     assert all(schedule.has_passed for schedule in schedules)
+
+
+@needs_torch(2, 0)
+def test_a_network_that_was_loaded_in_inference_mode(build, kernel_device):
+    with torch.inference_mode():
+        plain, fast = build(kernel_device)
+    z = latents(plain)
+    assert_same(draw(fast, z), draw(plain, z))
 
 
 def test_results_that_are_not_finite_decide_nothing(pair, launches, family):

@@ -52,3 +52,44 @@ def test_two_ranks_share_the_authors_gradients(kernel_device, tmp_path, request)
     real = real if real in ("ada", "stylegan2") else ""
     command = *TORCHRUN, tmp_path / "ranks.py", Path(__file__).resolve().parents[2], kernel_device.type, real
     assert output_of(*RUN * bool(real), *command, cwd=Path.cwd() if real else tmp_path).count("agree") == 2
+
+
+SHARDED = """
+import copy, os, pytest, sys, torch, fusedops
+root, device = sys.argv[1:]
+sys.path.append(root)
+from torch.distributed.fsdp import fully_shard
+from fusedops.networks import checks
+from fusedops.ops import modulated_conv2d
+from tests import host
+from tests.networks import families
+if device == "cpu":
+    host.Machine(host.build()).install(pytest.MonkeyPatch())
+torch.backends.cudnn.allow_tf32, modulated_conv2d.tf32_switches = False, lambda: (True, False)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl", store=store, rank=0, world_size=1)
+plain = families.build_discriminator("stylegan2", False, device).requires_grad_()
+fast = copy.deepcopy(plain)
+mesh = torch.distributed.device_mesh.init_device_mesh(device, (1,))
+fusedops.accelerate(fully_shard(fast, mesh=mesh, reshard_after_forward=True))
+for step in range(2 if device == "cpu" else 48):
+    images, gradients = torch.randn(2, 3, 16, 16, device=device), []
+    for network in (plain, fast):
+        network.zero_grad()
+        loss = network(images, None).square().sum()
+        taken = [torch.full([step * 500], 7.0, device=device) for _ in range(step % 5)]  # Where the weights were.
+        loss.backward()
+        whole = [p.grad.full_tensor() if network is fast else p.grad for p in network.parameters()]
+        gradients.append(torch.cat([gradient.flatten() for gradient in whole]))
+    assert families.difference(gradients[1], gradients[0]) < 1e-2
+assert not checks.distrusted
+print("agree")
+"""
+
+
+@needs_torch(2, 11)
+@needs_torchrun
+def test_fsdp_may_free_the_weights_between_the_passes(kernel_device, tmp_path):
+    (tmp_path / "sharded.py").write_text(SHARDED + LEAVE_GLOO)
+    arguments = tmp_path / "sharded.py", Path(__file__).resolve().parents[2], kernel_device.type
+    assert output_of(*arguments, cwd=tmp_path, NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo").endswith("agree")

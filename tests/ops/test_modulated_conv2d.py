@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from torch.nn import functional
@@ -122,3 +124,26 @@ def test_two_derivatives(device, up):
 def test_bad_arguments(weight, styles, options, message):
     with pytest.raises(ValueError, match=message):
         fusedops.modulated_conv2d(torch.ones(2, 8, 4, 4), torch.ones(weight), torch.ones(styles), **options)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "has_float16_cores", "gains_from_3xtf32"),
+    [
+        ((6, 1), "NVIDIA GeForce GTX 1080", False, False),
+        ((7, 0), "Tesla V100-SXM2-16GB", True, False),
+        ((7, 5), "Tesla T4", True, False),
+        ((7, 5), "NVIDIA GeForce GTX 1660 Ti", False, False),
+        ((7, 5), "Quadro T1000", False, False),
+        ((8, 0), "NVIDIA A100-SXM4-40GB", True, True),
+        ((8, 6), "NVIDIA A10", True, False),
+        ((8, 9), "NVIDIA GeForce RTX 4090", True, False),
+        ((9, 0), "NVIDIA H200", True, True),
+        ((9, 0), "NVIDIA H20", True, False),
+        ((12, 0), "NVIDIA GeForce RTX 5090", True, False),
+    ],
+)
+def test_what_each_card_gains_from(monkeypatch, capability, name, has_float16_cores, gains_from_3xtf32):
+    module, card = importlib.import_module("fusedops.ops.modulated_conv2d"), torch.device("cuda", 0)
+    monkeypatch.setattr(module, "_card", lambda _: (capability, name))
+    assert module.has_tensor_cores(card, torch.float16) == has_float16_cores
+    assert module.is_3xtf32_quicker(card) == gains_from_3xtf32

@@ -118,21 +118,22 @@ class _Walk:
             self.methods[kind] = method
         read = _settings_among(tuple(state))
         self.structure += kind, read
+        numbers = self.numbers
         for value in read(state):
             if type(value) in _PLAIN:
-                self.numbers.append(value)
+                numbers.append(value)
             elif isinstance(value, Tensor):  # As in DataParallel's replicas, and in hypernetworks.
-                self.numbers.append(Tensor)
+                numbers.append(Tensor)
                 self.tensors.append(value)
             else:
-                self.numbers.append(frozen(value))
+                numbers.append(frozen(value))
         for table in (state["_parameters"], state["_buffers"]):
+            self.structure += table
             for name, tensor in table.items():
                 if tensor is None:
-                    self.structure.append(None)
+                    self.structure += None, name
                 else:
                     self.tensors.append(tensor)
-                self.structure.append(name)
         for name, child in state["_modules"].items():
             self.structure.append(name)
             if child is not None:

@@ -45,6 +45,19 @@ def test_stylegan2_pytorch(checkout):
     repository.assert_picture("factor_index-*.png")
 
 
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_stylegan2_pytorch_passes_its_checks_through_a_snapshot(checkout, allow_tf32):
+    repository = prepare_stylegan2_pytorch(checkout)
+    repository.needs_gpu()
+    for folder in ("checkpoint", "sample"):
+        (repository.root / folder).mkdir(exist_ok=True)
+    before = f"import torch; torch.backends.cudnn.allow_tf32 = {allow_tf32}"
+    log = repository.run("train.py --size 32 --batch 8 --n_sample 4 --iter 34 data", before, FUSEDOPS_LOG="1")
+    assert ("Discriminator.forward of model has a CUDA graph that agrees with it" in log) == allow_tf32
+    assert all(map(math.isfinite, map(float, re.findall(r"(?:r1|path): ([^;]+);", log))))
+    assert repository.latest("checkpoint/*.pt").name == "000000.pt"
+
+
 def test_stylegan2_pytorch_gets_the_same_batches_when_they_are_read_ahead(checkout):
     repository = prepare_stylegan2_pytorch(checkout)
     code = """

@@ -33,6 +33,8 @@ _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
 # not, so a difference counts only if it stays when the arguments are moved a little.
 _ATTEMPTS, _JITTER = 3, 2**-5
 _ROUNDING = 2**-11  # That of float16 and TF32.
+# A discriminator's few scores may be near 0. One trial of what rounding does to them may then show little, by chance.
+_ROUNDING_TRIALS = 5
 _FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
 # Checks after the first may take this many seconds, and then this share of the time that passes.
 _ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
@@ -116,12 +118,12 @@ class _Check:
     def _generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self._plan.device).manual_seed(seed)
 
-    def _samples(self, evaluate: Evaluate, path: Path, attempt: int, rounds: bool = False) -> Samples:
+    def _samples(self, evaluate: Evaluate, path: Path, attempt: int, rounding_seed: int | None = None) -> Samples:
         plan, inputs, generator = self._plan, list(self._inputs), self._generator(attempt)
         if attempt:
             inputs[: plan.count] = _jittered(inputs[: plan.count], _JITTER, generator)
-        if rounds:
-            inputs = _jittered(inputs, _ROUNDING, self._generator(_ATTEMPTS))
+        if rounding_seed is not None:
+            inputs = _jittered(inputs, _ROUNDING, self._generator(rounding_seed))
         cotangents = evaluation.made_up_cotangents(plan, inputs, path, generator)
         averages = plan.copy_averages(inputs)
         try:
@@ -135,11 +137,11 @@ class _Check:
     ) -> Gradients:
         return evaluation.evaluate(self._plan, inputs, path, cotangents, draws, is_fused=False)
 
-    def _wanted(self, paths: Sequence[Path], attempt: int, rounds: bool = False) -> list[Samples]:
+    def _wanted(self, paths: Sequence[Path], attempt: int, rounding_seed: int | None = None) -> list[Samples]:
         self.make_room()
         try:
             with _without_cudnn_trials():
-                wanted = [self._samples(self._as_written, path, attempt, rounds) for path in paths]
+                wanted = [self._samples(self._as_written, path, attempt, rounding_seed) for path in paths]
         except Exception as error:
             raise _Inconclusive(type(error).__name__) from None
         if not all(map(comparison.are_finite, wanted)):
@@ -147,17 +149,22 @@ class _Check:
         self.make_room()
         return wanted
 
+    def _beyond_rounding(self, ours: Samples, theirs: Samples, path: Path, attempt: int) -> str | None:
+        tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
+        difference = comparison.difference(ours, theirs, tolerance)
+        for trial in range(1, _ROUNDING_TRIALS + 1):
+            if difference:
+                (rounded,) = self._wanted([path], attempt, rounding_seed=trial * _ATTEMPTS + attempt)
+                difference = comparison.difference(ours, theirs, tolerance, rounded)
+        return difference
+
     def difference(self, paths: Sequence[Path], is_ours_first: bool) -> str | None:
         for attempt in range(_ATTEMPTS):
             wanted = None if is_ours_first else self._wanted(paths, attempt)
             got = [self._samples(self._ours, path, attempt) for path in paths]
             found = {}
             for path, ours, theirs in zip(paths, got, wanted or self._wanted(paths, attempt)):
-                tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
-                difference = comparison.difference(ours, theirs, tolerance)
-                if difference:
-                    (rounded,) = self._wanted([path], attempt, rounds=True)
-                    difference = comparison.difference(ours, theirs, tolerance, rounded)
+                difference = self._beyond_rounding(ours, theirs, path, attempt)
                 if difference:
                     found[path] = difference
             if not found:

@@ -119,15 +119,23 @@ def finish(value: Any) -> Any:
     return value.tensor() if isinstance(value, (Features, Image)) else value
 
 
+def is_contiguous(tensor: Tensor) -> bool:
+    """With one channel or one pixel, torch says that of a channels-last tensor too, but gives results its layout."""
+    if tensor.dim() != 4:
+        return tensor.is_contiguous()
+    _, _, height, width = tensor.shape
+    return tensor.is_contiguous() and tensor.stride()[1:] == (height * width, width, 1)
+
+
 def is_input(x: Any, weight: Tensor, *dtypes: torch.dtype) -> bool:
     """Whether x suits a weight [..., I, size, size], in layouts for which the author's results are contiguous."""
-    if not (isinstance(x, Features) or (isinstance(x, Tensor) and x.dim() == 4 and x.is_contiguous())):
+    if not (isinstance(x, Features) or (isinstance(x, Tensor) and x.dim() == 4 and is_contiguous(x))):
         return False
     return x.dtype in dtypes and x.shape[1] == weight.shape[-3] and 0 not in x.shape and is_weight(weight)
 
 
 def is_weight(weight: Tensor) -> bool:
-    return weight.dtype is torch.float32 and weight.is_contiguous() and weight.shape[-1] == weight.shape[-2]
+    return weight.dtype is torch.float32 and is_contiguous(weight) and weight.shape[-1] == weight.shape[-2]
 
 
 def is_fast(weight: Tensor, dtype: torch.dtype) -> bool:

@@ -61,11 +61,6 @@ def _has_shape(tensor: Tensor, shape: Shape, sizes: dict[str, Any]) -> bool:
     return wanted == list(tensor.shape)
 
 
-def _is_contiguous(tensor: Tensor) -> bool:
-    """A channels-last weight of 1 x 1 is contiguous too, but torch gives its results that layout."""
-    return tensor.is_contiguous() and (tensor.dim() != 4 or tensor.stride(1) == tensor.shape[2] * tensor.shape[3])
-
-
 def _check_attributes(kind: type, method: Method, read: frozenset[str], attributes: dict[str, Any]) -> None:
     sizes = {name: value for name, value in attributes.items() if type(value) is int}
     for name, value in attributes.items():
@@ -73,7 +68,7 @@ def _check_attributes(kind: type, method: Method, read: frozenset[str], attribut
         if not isinstance(value, Tensor):
             is_usual = value is None or (shape is None and not (name in read and _is_opaque(value)))
         elif shape is not None:
-            is_usual = value.dtype is torch.float32 and _is_contiguous(value) and _has_shape(value, shape, sizes)
+            is_usual = value.dtype is torch.float32 and flow.is_contiguous(value) and _has_shape(value, shape, sizes)
         else:
             is_usual = method.tensors is None or name not in read
         if not is_usual:
@@ -190,7 +185,7 @@ class Plan:
         """None if a graph could not repeat the call. Python may read a tensor of one element as a number, and a graph's
         own copy of an image is contiguous."""
         if self.method.finish is None and any(
-            t.numel() == 1 or (t.dim() > 3 and not t.is_contiguous()) for t in arguments
+            t.numel() == 1 or (t.dim() > 3 and not flow.is_contiguous(t)) for t in arguments
         ):
             return None
         is_trained = any(self.requires_grad[self.count :])

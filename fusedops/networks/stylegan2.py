@@ -150,7 +150,7 @@ def block(
         or (rgb is not None and len(rgb.weight) != self.img_channels)
         or (self.in_channels and (x is None or x.shape != (len(ws), self.in_channels, *half)))
         or (img is not None and (img.shape, img.dtype) != ((len(ws), self.img_channels, *half), torch.float32))
-        or (isinstance(img, Tensor) and not img.is_contiguous())
+        or (isinstance(img, Tensor) and not flow.is_contiguous(img))
     ):
         return OTHER_ARGUMENTS
     if not flow.is_fast(self.conv1.weight, dtype):

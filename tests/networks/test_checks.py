@@ -211,6 +211,19 @@ def test_training_raises_no_false_alarm(gans, half, kernel_device, monkeypatch):
     assert all(schedule.has_passed for schedule in schedules)
 
 
+def test_a_score_that_happens_to_be_near_zero_raises_no_false_alarm(build, kernel_device, family, forget):
+    only(family, "stylegan2")
+    skip_without_convolutions(torch.float16, kernel_device)
+    for _ in range(40):
+        forget()
+        plain, fast = build(kernel_device, True, families.build_discriminator)
+        # Moving the arguments does nothing to zeros, and little to the many pixels of a large image.
+        image = torch.zeros(1, 3, *[32 if hasattr(plain, "b32") else 16] * 2, device=kernel_device)
+        fast.b4.out.bias -= families.judge(plain, image)[0] / fast.b4.out.bias_gain
+        assert families.judge(fast, image).abs() < 0.05
+        assert not checks.distrusted
+
+
 @needs_torch(2, 0)
 def test_a_network_that_was_loaded_in_inference_mode(build, kernel_device):
     with torch.inference_mode():

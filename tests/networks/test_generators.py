@@ -39,6 +39,18 @@ def test_there_is_one_pass_between_two_convolutions(pair, launches, family, kern
     assert "modulate" not in launches(draw, plain, latents(plain))
 
 
+def test_channels_last_weights_of_one_tap_run_as_written(pair, launches):
+    """torch calls them contiguous too, but gives their convolutions' results that layout."""
+    for network in pair:
+        for parameter in network.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    plain, fast = pair
+    z = latents(plain)
+    assert_same(draw(fast, z), draw(plain, z))
+    assert hasattr(fast, "style_dim") or not {"modulate", "styled_act"} & set(launches(draw, fast, z))
+
+
 def test_mixed_precision_is_as_accurate_as_the_authors(build, kernel_device, family, is_real_on_cpu):
     if family == "rosinality" or is_real_on_cpu:
         pytest.skip("this network has no mixed precision here")

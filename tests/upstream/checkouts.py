@@ -70,8 +70,9 @@ class Checkout:
         result = python("-m", "fusedops", "run", *words, cwd=self.root, **{**self.variables, **variables})
         output = result.stdout + result.stderr
         print(f"{time.monotonic() - start:4.0f} s  {label}")
-        if result.returncode or any(sign in output for sign in _FALLBACKS):
-            pytest.fail(f"{label}\n{result.stdout[-800:]}\n{result.stderr[-2500:]}", pytrace=False)
+        fallbacks = [line for line in output.splitlines() if any(sign in line for sign in _FALLBACKS)]
+        if result.returncode or fallbacks:
+            pytest.fail("\n".join([label, *fallbacks, result.stdout[-800:], result.stderr[-2500:]]), pytrace=False)
         assert not (self.scratch / "extensions").exists()
         return output
 

@@ -10,7 +10,7 @@ import contextlib
 import enum
 import time
 import weakref
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -33,8 +33,9 @@ _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
 # not, so a difference counts only if it stays when the arguments are moved a little.
 _ATTEMPTS, _JITTER = 3, 2**-5
 _ROUNDING = 2**-11  # That of float16 and TF32.
-# A discriminator's few scores may be near 0. One trial of what rounding does to them may then show little, by chance.
-_ROUNDING_TRIALS = 5
+# One for each trial of what rounding does to the author's results. A discriminator's few scores may be near 0, and one
+# trial may then show little by chance. A larger incoming gradient shows what his float16 layers lose by underflow.
+_TRIAL_GAINS = (1, 16, 1, 1, 1)
 _FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
 # Checks after the first may take this many seconds, and then this share of the time that passes.
 _ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
@@ -64,6 +65,13 @@ class _Schedule:
     def __init__(self) -> None:
         self.has_passed = False
         self.calls, self.next_check = 0, 1
+
+
+class _Trial(NamedTuple):
+    """The inputs get rounding errors, and the last incoming gradient is multiplied by a gain."""
+
+    seed: int
+    gain: int
 
 
 class _Inconclusive(Exception):
@@ -118,16 +126,21 @@ class _Check:
     def _generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self._plan.device).manual_seed(seed)
 
-    def _samples(self, evaluate: Evaluate, path: Path, attempt: int, rounding_seed: int | None = None) -> Samples:
+    def _samples(self, evaluate: Evaluate, path: Path, attempt: int, trial: _Trial | None = None) -> Samples:
         plan, inputs, generator = self._plan, list(self._inputs), self._generator(attempt)
         if attempt:
             inputs[: plan.count] = _jittered(inputs[: plan.count], _JITTER, generator)
-        if rounding_seed is not None:
-            inputs = _jittered(inputs, _ROUNDING, self._generator(rounding_seed))
+        if trial:
+            inputs = _jittered(inputs, _ROUNDING, self._generator(trial.seed))
         cotangents = evaluation.made_up_cotangents(plan, inputs, path, generator)
+        gain = trial.gain if trial and path else 1
+        if gain != 1:
+            cotangents[-1] *= gain
         averages = plan.copy_averages(inputs)
         try:
             results = evaluate(inputs, path, cotangents, Draws(plan.device, generator))
+            if gain != 1:
+                results = [None if gradient is None else gradient / gain for gradient in results]
             return comparison.sampled([*results, *(inputs[i] for i in plan.averages)], with_strides=not path)
         finally:
             plan.restore_averages(inputs, averages)
@@ -137,11 +150,11 @@ class _Check:
     ) -> Gradients:
         return evaluation.evaluate(self._plan, inputs, path, cotangents, draws, is_fused=False)
 
-    def _wanted(self, paths: Sequence[Path], attempt: int, rounding_seed: int | None = None) -> list[Samples]:
+    def _wanted(self, paths: Sequence[Path], attempt: int, trial: _Trial | None = None) -> list[Samples]:
         self.make_room()
         try:
             with _without_cudnn_trials():
-                wanted = [self._samples(self._as_written, path, attempt, rounding_seed) for path in paths]
+                wanted = [self._samples(self._as_written, path, attempt, trial) for path in paths]
         except Exception as error:
             raise _Inconclusive(type(error).__name__) from None
         if not all(map(comparison.are_finite, wanted)):
@@ -152,9 +165,15 @@ class _Check:
     def _beyond_rounding(self, ours: Samples, theirs: Samples, path: Path, attempt: int) -> str | None:
         tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
         difference = comparison.difference(ours, theirs, tolerance)
-        for trial in range(1, _ROUNDING_TRIALS + 1):
-            if difference:
-                (rounded,) = self._wanted([path], attempt, rounding_seed=trial * _ATTEMPTS + attempt)
+        for number, gain in enumerate(_TRIAL_GAINS, 1):
+            if difference is None:
+                break
+            try:
+                (rounded,) = self._wanted([path], attempt, _Trial(number * _ATTEMPTS + attempt, gain))
+            except _Inconclusive:
+                if gain == 1:  # A larger gradient may overflow, which shows nothing.
+                    raise
+            else:
                 difference = comparison.difference(ours, theirs, tolerance, rounded)
         return difference
 

@@ -123,6 +123,8 @@ def nvidia_block(
         return UNKNOWN_PART
     if given.shape[2:] != (self.resolution,) * 2:
         return OTHER_ARGUMENTS
+    if isinstance(given, Tensor) and is_first:
+        given = given.contiguous()  # As the author's conversion does.
     blocks = [layers["fromrgb"]] if is_first else []
     blocks.append(_Block(layers["conv0"], layers["conv1"], layers.get("skip")))
     y = _run(blocks, given, dtype)
@@ -169,7 +171,10 @@ def rosinality_trunk(self: Any, input: Tensor) -> Tensor | AsWritten:
     if input.dtype is not torch.float32:
         return OTHER_ARGUMENTS
     blocks = [_rosinality_layer(parts[0]), *map(_rosinality_block, parts[1:])]
-    result: Tensor | AsWritten = flow.finish(_run(blocks, input, torch.float32)) if all(blocks) else UNKNOWN_PART
+    if not all(blocks):
+        return UNKNOWN_PART
+    # His augmentation gives channels-last images, and his first activation makes them contiguous.
+    result: Tensor | AsWritten = flow.finish(_run(blocks, input.contiguous(), torch.float32))
     return result
 
 
@@ -188,7 +193,11 @@ METHODS = {
     "discriminator.nvidia_block": Method(nvidia_block, {"resample_filter": Unshaped.FILTER}, is_entry=True),
     "discriminator.rosinality_block": Method(rosinality_block, {}, is_entry=True),
     "discriminator.network": Method(
-        is_entry=True, is_chain=True, role=Role.FROZEN_DISCRIMINATOR, ignores_weight_switch=lambda *_: True
+        is_entry=True,
+        is_chain=True,
+        role=Role.FROZEN_DISCRIMINATOR,
+        ignores_layout=True,
+        ignores_weight_switch=lambda *_: True,
     ),
     "sequence": Method(rosinality_trunk),
 }

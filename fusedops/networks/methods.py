@@ -37,6 +37,8 @@ class Method(NamedTuple):
     is_chain: bool = False
     # For a whole network: the pool of its graphs. A discriminator that is being trained takes the main one.
     role: Role | None = None
+    # The memory layout of its arguments has no bearing on that of its result.
+    ignores_layout: bool = False
     # For a method that draws random numbers: makes a version of it that takes them from the call's Draws.
     drawing: Callable[[Callable[..., Any], Draws], Callable[..., Any]] | None = None
     # The buffers, in any of its modules, that a call with these arguments may update.

@@ -184,9 +184,9 @@ class Plan:
     def _role(self, arguments: list[Tensor]) -> Role | None:
         """None if a graph could not repeat the call. Python may read a tensor of one element as a number, and a graph's
         own copy of an image is contiguous."""
-        if self.method.finish is None and any(
-            t.numel() == 1 or (t.dim() > 3 and not flow.is_contiguous(t)) for t in arguments
-        ):
+        loses_layout = any(t.dim() > 3 and not flow.is_contiguous(t) for t in arguments)
+        may_be_number = any(t.numel() == 1 for t in arguments)
+        if self.method.finish is None and (may_be_number or (loses_layout and not self.method.ignores_layout)):
             return None
         is_trained = any(self.requires_grad[self.count :])
         return Role.MAIN if self.method.role is Role.FROZEN_DISCRIMINATOR and is_trained else self.method.role

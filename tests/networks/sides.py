@@ -112,8 +112,9 @@ def train(program, shape, batch, loss_of, between, pick, backward_pass):
         program.see(f"gradient of {name}", tensor.grad)
 
 
-def assert_seen_alike(got, want, rounding):
-    """A gradient is judged beside the others of its step: a small one may be the difference of two large terms."""
+def assert_seen_alike(got, want, rounding, trials=()):
+    """A gradient is judged beside the others of its step: a small one may be the difference of two large terms.
+    Each trial is what the author's code has seen with rounded weights, and no number can be more certain than that."""
     assert [(label, value is None) for label, value in got] == [(label, value is None) for label, value in want]
     pairs = [(label, ours, theirs) for (label, ours), (_, theirs) in zip(got, want) if theirs is not None]
     for label, ours, theirs in pairs:
@@ -122,14 +123,15 @@ def assert_seen_alike(got, want, rounding):
     norms = [t.double().norm() for _, ours, theirs in pairs for t in (ours - theirs, theirs)]
     errors, sizes = torch.stack(norms).view(-1, 2).t().tolist()
     largest = max([size for (label, _, _), size in zip(pairs, sizes) if "gradient" in label], default=0)
-    for (label, ours, theirs), error, size in zip(pairs, errors, sizes):
+    rounded = [[value for _, value in trial if value is not None] for trial in trials]
+    for index, ((label, ours, theirs), error, size) in enumerate(zip(pairs, errors, sizes)):
+        tolerance = 25 * rounding * (size + 0.1 * largest) if "gradient" in label else rounding * (size + 1)
         if label == "random numbers":
             assert error == 0
-        elif "gradient" in label:
-            assert error <= 25 * rounding * (size + 0.1 * largest), label
-        else:
-            assert ours.stride() == theirs.stride() or label in ("scores", "loss"), label
-            assert error <= rounding * (size + 1), label
+        elif not error <= tolerance:
+            spreads = [float((trial[index] - theirs).norm()) for trial in rounded if index < len(trial)]
+            assert error <= 3 * max(spreads, default=0), label
+        assert ours.stride() == theirs.stride() or label in ("scores", "loss") or "gradient" in label, label
 
 
 class Sides:
@@ -144,21 +146,36 @@ class Sides:
         for program in self.programs:
             actions.remove_hooks(program, 0)
 
+    def error_from(self, program, act, arguments, switch):
+        torch.manual_seed(self.seed)
+        random.seed(self.seed)
+        program.seen.clear()
+        try:
+            with switch(program):
+                act(program, *arguments)
+        except Exception as error:  # The author's code refuses some of this too.
+            program.seen.clear()
+            return error
+        return None
+
+    def seen_with_rounded_weights(self, seed, *step):
+        program = self.programs[0]
+        kept = [(t, t.detach().clone()) for t in (*program.networks.parameters(), *program.networks.buffers())]
+        torch.manual_seed(seed)
+        for weight in program.networks.parameters():
+            weight.data.mul_(1 + 2**-11 * torch.randn_like(weight))
+        self.error_from(program, *step)
+        for tensor, old in kept:
+            tensor.data.copy_(old)
+        return list(program.seen)
+
     def on_both(self, act, *arguments, switch=actions.ordinarily):
         self.seed += 1
+        has_tf32 = switch is actions.with_tf32 and self.programs[0].device.type == "cuda"
+        trials = [self.seen_with_rounded_weights(seed, act, arguments, switch) for seed in range(5 * has_tf32)]
         errors = []
         for program in self.programs:
-            torch.manual_seed(self.seed)
-            random.seed(self.seed)
-            program.seen.clear()
-            try:
-                with switch(program):
-                    act(program, *arguments)
-            except Exception as error:  # The author's code refuses some of this too.
-                errors.append(error)
-                program.seen.clear()
-            else:
-                errors.append(None)
+            errors.append(self.error_from(program, act, arguments, switch))
             program.see("random numbers", torch.rand(4, device=program.device) + random.random())
             for name, buffer in program.networks.named_buffers():
                 program.see(name, buffer)
@@ -166,8 +183,7 @@ class Sides:
             raise errors[1]
         assert type(errors[1]) is type(errors[0]), errors
         assert self.programs[1].hooks_given_none <= self.programs[0].hooks_given_none
-        has_tf32 = switch is actions.with_tf32 and self.programs[0].device.type == "cuda"
-        assert_seen_alike(self.programs[1].seen, self.programs[0].seen, 1e-2 if has_tf32 else 1e-3)
+        assert_seen_alike(self.programs[1].seen, self.programs[0].seen, 1e-2 if has_tf32 else 1e-3, trials)
 
     def generate(self, batch=2, is_random=True, psi=1, mode="no_grad", switch=actions.ordinarily, calls=CALLS):
         for _ in range(calls):

@@ -225,6 +225,21 @@ def test_a_score_that_happens_to_be_near_zero_raises_no_false_alarm(build, kerne
 
 
 @needs_torch(2, 0)
+def test_gradients_that_underflow_in_the_authors_code_raise_no_false_alarm(build, kernel_device, family, forget):
+    """As those of a discriminator's biases do in R1, which reaches them only through the batch's deviation."""
+    only(family, "stylegan2")
+    skip_without_convolutions(torch.float16, kernel_device)
+    for halvings in range(8, 22):
+        forget()
+        _, fast = build(kernel_device, True, families.build_discriminator)
+        fast.b4.out.weight *= 2**-halvings
+        fast.b16.requires_grad_()
+        images = torch.randn(2, 3, *[32 if hasattr(fast, "b32") else 16] * 2, device=kernel_device)
+        families.judge(fast, images).sum().backward()
+        assert not checks.distrusted
+
+
+@needs_torch(2, 0)
 def test_a_network_that_was_loaded_in_inference_mode(build, kernel_device):
     with torch.inference_mode():
         plain, fast = build(kernel_device)

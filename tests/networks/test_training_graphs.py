@@ -15,6 +15,12 @@ from tests.networks.training import CLOSE, PHASES, gradients_of
 pytestmark = pytest.mark.usefixtures("with_graphs")
 
 
+@pytest.fixture(autouse=True)
+def _repeatable(request, monkeypatch):
+    """A real network is wide. Now and then the order of cuDNN's sums moves one of its activations across 0."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", bool(request.config.getoption("--family")))
+
+
 @pytest.fixture
 def warm(gans):
     """As `gans`, with graphs for every phase."""
@@ -50,6 +56,16 @@ def test_each_phase_is_replayed_on_new_weights_and_data(warm, launches):
         assert difference(gradients_of(phase, *fast, *fresh), gradients_of(phase, *plain, *fresh)) < CLOSE
         assert not {"modulate", "styled_act", "residual_block"} & set(launches(gradients_of, phase, *fast, *fresh))
     assert b"fusedops" not in pickle.dumps(fast)
+
+
+def test_a_discriminator_takes_channels_last_images(gans, launches):
+    """rosinality's augmentation gives those."""
+    plain, fast, (z, reals) = gans()
+    data = z, reals.contiguous(memory_format=torch.channels_last)
+    assert "residual_block" in launches(gradients_of, "R1", *fast, *data)
+    for _ in range(4):
+        assert difference(gradients_of("R1", *fast, *data), gradients_of("R1", *plain, *data)) < CLOSE
+    assert has_backward_graphs()
 
 
 def test_forward_passes_may_pile_up_and_graphs_be_kept(warm):

@@ -11,6 +11,8 @@ from tests.networks import actions
 from tests.networks.families import draw, judge, latents, layers
 
 CALLS = 4  # The last of this many is a replay.
+# A discriminator's deviation over two images is |a - b|, whose second derivative is a spike that few trials meet.
+ROUNDING_TRIALS = 300
 
 
 def generate(program, batch, is_random, psi, mode):
@@ -123,15 +125,24 @@ def assert_seen_alike(got, want, rounding, trials=()):
     norms = [t.double().norm() for _, ours, theirs in pairs for t in (ours - theirs, theirs)]
     errors, sizes = torch.stack(norms).view(-1, 2).t().tolist()
     largest = max([size for (label, _, _), size in zip(pairs, sizes) if "gradient" in label], default=0)
-    rounded = [[value for _, value in trial if value is not None] for trial in trials]
+    suspects = {}
     for index, ((label, ours, theirs), error, size) in enumerate(zip(pairs, errors, sizes)):
-        tolerance = 25 * rounding * (size + 0.1 * largest) if "gradient" in label else rounding * (size + 1)
-        if label == "random numbers":
-            assert error == 0
-        elif not error <= tolerance:
-            spreads = [float((trial[index] - theirs).norm()) for trial in rounded if index < len(trial)]
-            assert error <= 3 * max(spreads, default=0), label
-        assert ours.stride() == theirs.stride() or label in ("scores", "loss") or "gradient" in label, label
+        assert label != "random numbers" or error == 0
+        if "gradient" in label:
+            is_close = error <= 25 * rounding * (size + 0.1 * largest)
+        else:
+            assert ours.stride() == theirs.stride() or label in ("scores", "loss"), label
+            is_close = error <= rounding * (size + 1)
+        if not is_close:
+            suspects[index] = label
+    for trial in trials if suspects else ():
+        values = [value for _, value in trial if value is not None]
+        for index in [index for index in suspects if index < len(values)]:
+            if errors[index] <= 3 * (values[index] - pairs[index][2]).norm():
+                del suspects[index]
+        if not suspects:
+            break
+    assert not suspects
 
 
 class Sides:
@@ -171,8 +182,6 @@ class Sides:
 
     def on_both(self, act, *arguments, switch=actions.ordinarily):
         self.seed += 1
-        has_tf32 = switch is actions.with_tf32 and self.programs[0].device.type == "cuda"
-        trials = [self.seen_with_rounded_weights(seed, act, arguments, switch) for seed in range(5 * has_tf32)]
         errors = []
         for program in self.programs:
             errors.append(self.error_from(program, act, arguments, switch))
@@ -183,7 +192,12 @@ class Sides:
             raise errors[1]
         assert type(errors[1]) is type(errors[0]), errors
         assert self.programs[1].hooks_given_none <= self.programs[0].hooks_given_none
-        assert_seen_alike(self.programs[1].seen, self.programs[0].seen, 1e-2 if has_tf32 else 1e-3, trials)
+        want, got = (list(program.seen) for program in self.programs)
+        if switch is actions.with_tf32 and self.programs[0].device.type == "cuda":
+            trials = (self.seen_with_rounded_weights(seed, act, arguments, switch) for seed in range(ROUNDING_TRIALS))
+            assert_seen_alike(got, want, 1e-2, trials)
+        else:
+            assert_seen_alike(got, want, 1e-3)
 
     def generate(self, batch=2, is_random=True, psi=1, mode="no_grad", switch=actions.ordinarily, calls=CALLS):
         for _ in range(calls):

@@ -172,8 +172,11 @@ def test_a_weight_is_read_once_a_call(pair):
         torch.nn.utils.parametrizations.spectral_norm(getattr(layer, "conv", layer), dim=1)
         images.append([draw(network, z) for _ in range(sides.CALLS)][-1])
     families.assert_same(images[1], images[0])
-    for got, want in zip(*(network.buffers() for network in pair)):
-        assert torch.equal(got, want)
+    for (name, want), got in zip(pair[0].named_buffers(), pair[1].buffers()):
+        if name.endswith("w_avg"):  # ADA's mapping updates it in training mode, from results that are rounded.
+            families.assert_same(got, want)
+        else:
+            assert torch.equal(got, want)
 
 
 def test_a_network_may_hold_a_scripted_layer_and_a_sparse_tensor(both):

@@ -15,12 +15,6 @@ from tests.networks.training import CLOSE, PHASES, gradients_of
 pytestmark = pytest.mark.usefixtures("with_graphs")
 
 
-@pytest.fixture(autouse=True)
-def _repeatable(request, monkeypatch):
-    """A real network is wide. Now and then the order of cuDNN's sums moves one of its activations across 0."""
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", bool(request.config.getoption("--family")))
-
-
 @pytest.fixture
 def warm(gans):
     """As `gans`, with graphs for every phase."""
@@ -142,7 +136,7 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
 
 
 def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_a_pool(gans, monkeypatch):
-    plain, fast, data = gans(batch=2)
+    plain, fast, data = gans()
     monkeypatch.setattr(slots, "LITTLE", 0)
 
     def has_pool_after(phases):

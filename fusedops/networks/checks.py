@@ -39,6 +39,7 @@ _TRIAL_GAINS = (1, 16, 1, 1, 1)
 _FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
 # Checks after the first may take this many seconds, and then this share of the time that passes.
 _ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
+_LONGEST_GAP = 1  # Seconds between calls. A longer pause must not save up checks for the next burst of work.
 
 distrusted: set[Any] = set()  # The authors' functions that run as written from now on.
 # The calls of training.py, by their ids. Unlike a WeakSet, this can be listed while another thread adds to it.
@@ -51,11 +52,14 @@ class Route(enum.Enum):
 
 
 class _Budget:
-    def __init__(self) -> None:
-        self._start, self.spent = time.monotonic(), 0.0
+    """The seconds that later checks may take."""
 
-    def covers(self, seconds: float) -> bool:
-        return self.spent + seconds < _ALLOWANCE + _SHARE_OF_TIME * (time.monotonic() - self._start)
+    def __init__(self) -> None:
+        self.seconds, self._last_call = _ALLOWANCE, time.monotonic()
+
+    def count_call(self) -> None:
+        before, self._last_call = self._last_call, time.monotonic()
+        self.seconds += _SHARE_OF_TIME * min(self._last_call - before, _LONGEST_GAP)
 
 
 _budget = _Budget()
@@ -195,7 +199,7 @@ class _Check:
 def _can_afford_repeat(device: torch.device) -> bool:
     """It frees the graphs, and beside another thread they could not be captured again."""
     seconds = slots.seconds_to_recapture(device)
-    return _budget.covers(seconds) and not (seconds and threads.might_use_gpu())
+    return seconds < _budget.seconds and not (seconds and threads.might_use_gpu())
 
 
 def allow(
@@ -216,6 +220,7 @@ def allow(
         return True
     schedule: _Schedule = plan.similar.checks.setdefault((route, paths), _Schedule())
     schedule.calls += 1
+    _budget.count_call()
     is_repeat = schedule.has_passed
     if schedule.calls < schedule.next_check or not _compat.may_synchronize():
         return is_repeat
@@ -234,7 +239,7 @@ def allow(
         return is_repeat
     finally:
         if is_repeat:
-            _budget.spent += time.monotonic() - start + check.recapture_seconds
+            _budget.seconds -= time.monotonic() - start + check.recapture_seconds
     if difference:
         distrust(plan, f"its {route.value} gave {difference}")
         return False

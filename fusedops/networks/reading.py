@@ -64,7 +64,7 @@ def _obstacle(loader: Any) -> str | None:
         return "its sampler is unknown, or has the program's own generator"
     steps, known = _parts(dataset)[2:], sys.modules.get("torchvision.transforms")
     is_known = list(map(type, steps)) == [getattr(known, name, None) for name in _TRANSFORM]
-    if not is_known or any(isinstance(step, nn.Module) and recognition.is_observed(step) for step in steps):
+    if not is_known or recognition.are_observed([step for step in steps if isinstance(step, nn.Module)]):
         return "its transform is not that of train.py"
     return modes.training_obstacle()
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import operator
 import sys
 import warnings
 import weakref
+from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from torch import nn
 
@@ -121,22 +123,17 @@ def form_of(function: Any) -> str | None:
     return found.form
 
 
-_GLOBAL_HOOKS = [
-    getattr(nn.modules.module, f"_global_{kind}_hooks", ())
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
+_HOOKS = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}", ()) for name in _HOOKS]
+_hooks = operator.itemgetter(*(name for name in _HOOKS if hasattr(nn.Module(), name)))  # The last came with torch 2.0.
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's `forward`."""
-    state = vars(module)
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state.get("_backward_pre_hooks")
-        or "forward" in state
-        or state.get("_compiled_call_impl")
-        or type(module).__call__ is not nn.Module.__call__
-        or any(_GLOBAL_HOOKS)
+def are_observed(modules: Sequence[nn.Module]) -> bool:
+    """Whether calling any of the modules does more than run its class's `forward`."""
+    states = list(map(vars, modules))
+    return bool(modules) and (
+        any(_GLOBAL_HOOKS)
+        or any(chain.from_iterable(map(_hooks, states)))
+        or any("forward" in state or state.get("_compiled_call_impl") for state in states)
+        or any(kind.__call__ is not nn.Module.__call__ for kind in set(map(type, modules)))
     )

@@ -1,13 +1,14 @@
 """Everything but its tensors' values and addresses that a call of a known method depends on.
 
-This runs for some sixty modules before every replay, while the GPU waits. So it only collects. Whether the call can be
-accelerated is decided once for each signature, in plans.py.
+This runs for up to 150 modules before every replay, while the GPU waits. So it only collects, and leaves the loops to
+`map` and `chain` where it can. Whether the call can be accelerated is decided once for each signature, in plans.py.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+from itertools import chain
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from fusedops.ops import modulated_conv2d
 # NumPy's scalars join these as they are met.
 _PLAIN = {bool, int, float, str, type(None)}
 _OWN_WAYS = {"__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "_call_impl"}
+_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
 _describe = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 HAS_HOOK = "one of its layers has a hook, or a `forward` of its own"
@@ -91,12 +93,24 @@ def form_of_method(method: Any, kind: type) -> str | None:
     return form
 
 
+def _in_order(network: nn.Module) -> list[nn.Module | None]:
+    """Each module and then its children. Unlike `modules()`, it repeats a shared one, and is ten times as quick."""
+    places: list[nn.Module | None] = []
+    pending: list[nn.Module | None] = [network]
+    while pending:
+        module = pending.pop()
+        places.append(module)
+        if module is not None and module._modules:
+            pending += [*module._modules.values()][::-1]
+    return places
+
+
 class _Walk:
     def __init__(self) -> None:
         self.structure: list[Any] = []
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
-        self.methods: dict[type, Any] = {}
+        self.methods: list[Any] = []
 
     def add_argument(self, value: Any) -> None:
         self.structure.append(type(value))
@@ -109,51 +123,43 @@ class _Walk:
         else:
             self.numbers.append(frozen(value))
 
-    def add_module(self, module: nn.Module, method: Any) -> str | None:
-        """Its tensors come in the order of `plans._layout`. Returns any reason to run the call as written."""
-        kind, state = type(module), vars(module)
-        if self.methods.get(kind) is not method:
-            if form_of_method(method, kind) is None:
-                return UNKNOWN_LAYER
-            self.methods[kind] = method
-        read = _settings_among(tuple(state))
-        self.structure += kind, read
-        numbers = self.numbers
-        for value in read(state):
-            if type(value) in _PLAIN:
-                numbers.append(value)
-            elif isinstance(value, Tensor):  # As in DataParallel's replicas, and in hypernetworks.
-                numbers.append(Tensor)
-                self.tensors.append(value)
-            else:
-                numbers.append(frozen(value))
-        for table in (state["_parameters"], state["_buffers"]):
-            self.structure += table
-            for name, tensor in table.items():
-                if tensor is None:
-                    self.structure += None, name
+    def add_modules(self, network: nn.Module, method: Any) -> str | None:
+        """Their tensors come in the order of `plans._layout`. Returns any reason to run the call as written."""
+        places = _in_order(network)
+        modules = [module for module in places if module is not None]
+        if recognition.are_observed(modules[1:]):
+            return HAS_HOOK
+        kinds: list[Any] = list(map(type, modules))
+        methods = [(method, kinds[0]), *((kind.forward, kind) for kind in dict.fromkeys(kinds[1:]))]
+        if not all(form_of_method(forward, kind) for forward, kind in methods):
+            return UNKNOWN_LAYER
+        self.methods = [forward for forward, _ in methods]
+
+        states = list(map(vars, modules))
+        readers = list(map(_settings_among, map(tuple, states)))
+        tables = list(chain.from_iterable(map(_tables, states)))
+        self.structure += chain(map(type, places), readers, map(len, tables), *tables)
+        numbers, held = self.numbers, []
+        for read, state in zip(readers, states):
+            for value in read(state):
+                if type(value) in _PLAIN:
+                    numbers.append(value)
+                elif isinstance(value, Tensor):  # As in DataParallel's replicas, and in hypernetworks.
+                    numbers.append(Tensor)
+                    held.append(value)
                 else:
-                    self.tensors.append(tensor)
-        for name, child in state["_modules"].items():
-            self.structure.append(name)
-            if child is not None:
-                obstacle = HAS_HOOK if recognition.is_observed(child) else self.add_module(child, type(child).forward)
-                if obstacle:
-                    return obstacle
-        self.structure.append(...)  # The end of its children.
+                    numbers.append(frozen(value))
+            held += state["_parameters"].values()
+            held += state["_buffers"].values()
+        self.structure += map(type, held)  # Some may be None.
+        self.tensors += [tensor for tensor in held if tensor is not None]
         return None
 
 
-def is_trained(module: nn.Module) -> bool:
-    """Whether any of its tensors needs a gradient. `parameters()` would take several times as long."""
-    states = [vars(module)]
-    for state in states:
-        attributes = state.values() if Tensor in map(type, state.values()) else ()
-        for value in (*state["_parameters"].values(), *state["_buffers"].values(), *attributes):
-            if isinstance(value, Tensor) and value.requires_grad:
-                return True
-        states += [vars(child) for child in state["_modules"].values() if child is not None]
-    return False
+def is_trained(network: nn.Module) -> bool:
+    """Whether any of its parameters needs a gradient. DataParallel's replicas have none, and are taken to need one."""
+    parameters = (p for module in _in_order(network) if module is not None for p in module._parameters.values())
+    return "_is_replica" in vars(network) or any(p is not None and p.requires_grad for p in parameters)
 
 
 def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signature, list[Tensor]] | str:
@@ -161,10 +167,10 @@ def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signat
     it runs as written."""
     walk = _Walk()
     walk.add_argument(given)
-    obstacle = None if module is None else walk.add_module(module, function)
+    obstacle = None if module is None else walk.add_modules(module, function)
     if obstacle:
         return obstacle
-    authors = [method for method in walk.methods.values() if not method.__module__.startswith("torch.")]
+    authors = [method for method in walk.methods if not method.__module__.startswith("torch.")]
     called = callees.of((function, *authors))
     if called.obstacle:
         return called.obstacle
@@ -176,7 +182,7 @@ def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signat
         *tensors,
         switches(inputs[0].device),
         len(function_modes()),
-        *walk.methods.values(),
+        *walk.methods,
         *walk.structure,
     )
     return Signature(structure, tuple(walk.numbers)), inputs

@@ -139,7 +139,7 @@ def test_an_error_in_a_backward_pass(both, caught, monkeypatch):
 @graphed
 def test_a_graph_that_goes_stale_is_caught_by_a_later_check(pair, caught, monkeypatch):
     plain, fast = pair
-    monkeypatch.setattr(checks, "_ALLOWANCE", 1e3)
+    checks._budget.seconds = 1e3
     z, given = latents(plain), replays.Replays._given
     for _ in range(4):
         draw(fast, z)
@@ -168,7 +168,7 @@ def count_checks(monkeypatch, network, calls):
 def test_the_intervals_grow_and_a_slider_starts_no_check(pair, monkeypatch, family):
     only(family, "stylegan2", "ada")
     monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
-    monkeypatch.setattr(checks, "_ALLOWANCE", 1e3)
+    checks._budget.seconds = 1e3
     calls = [(latents(pair[1]), None, psi / 200) for psi in range(1, 140)]
     assert count_checks(monkeypatch, pair[1].mapping, calls) == [1, 8, 32, 128]
 
@@ -176,7 +176,8 @@ def test_the_intervals_grow_and_a_slider_starts_no_check(pair, monkeypatch, fami
 def test_later_checks_wait_for_their_share_of_the_time(pair, monkeypatch, family):
     only(family, "stylegan2", "ada")
     monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
-    checks._budget.spent = 1e3
+    checks._budget.seconds = -1
+    checks._budget._last_call -= 3600  # A pause earns nothing.
     assert count_checks(monkeypatch, pair[1].mapping, [(latents(pair[1]), None)] * 40) == [1]
 
 

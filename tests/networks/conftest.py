@@ -1,12 +1,15 @@
 import copy
 import functools
+import sys
+import threading
+import types
 
 import pytest
 import torch
 
 import fusedops
 from fusedops import _native
-from fusedops.graphs import cuda, slots
+from fusedops.graphs import cuda, slots, threads
 from fusedops.networks import checks, patching, plans
 from tests.host import graphs as host_graphs
 from tests.networks import families
@@ -41,6 +44,18 @@ def _afresh(monkeypatch, forget, fused_without_tf32):
     yield
     slots.free_all()
     assert not checks.distrusted  # An error in our code also ends with the author's results.
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_threads(monkeypatch):
+    """A library that an earlier test used may have left a thread behind, which would prevent every capture."""
+    earlier = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+
+    def frames():
+        left = {thread.ident for thread in earlier if thread.is_alive()}
+        return {ident: frame for ident, frame in sys._current_frames().items() if ident not in left}
+
+    monkeypatch.setattr(threads, "sys", types.SimpleNamespace(_current_frames=frames))
 
 
 @pytest.fixture

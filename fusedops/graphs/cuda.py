@@ -100,6 +100,12 @@ def _streams(device: torch.device, name: str) -> tuple[Any, Any]:
     return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
 
 
+@functools.lru_cache(maxsize=64)
+def _current_stream(device: torch.device, handle: int) -> Any:
+    """For the one that has this handle. Asking torch takes as long as launching a graph."""
+    return torch.cuda.current_stream(device)
+
+
 def _allocate(like: Input, device: torch.device) -> Tensor:
     """In deterministic mode `torch.empty` fills its result, and each replay would repeat that over the input."""
     tensor = torch.empty(0, dtype=like.dtype, device=device)
@@ -140,7 +146,8 @@ class Pool:
 
     def replay(self, graph: Graph, given: Sequence[Tensor]) -> Any:
         """The result's tensors are new ones, unless they are among those given."""
-        self._last_replay.wait()
+        stream = _current_stream(self._device, _compat.raw_stream(self._device.index))
+        self._last_replay.wait(stream)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 if given:
@@ -149,7 +156,7 @@ class Pool:
             made = tensors_in(graph.result)
             fresh = dict(zip(map(id, made), _compat.copies_of(made)))
         finally:
-            self._last_replay.record()
+            self._last_replay.record(stream)
         fresh.update(zip(map(id, graph.inputs), given))
         return mapped(graph.result, lambda own: fresh[id(own)])
 

@@ -13,7 +13,7 @@ import operator
 import sys
 import warnings
 import weakref
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -134,6 +134,7 @@ def are_observed(modules: Sequence[nn.Module]) -> bool:
     return bool(modules) and (
         any(_GLOBAL_HOOKS)
         or any(chain.from_iterable(map(_hooks, states)))
-        or any("forward" in state or state.get("_compiled_call_impl") for state in states)
+        or any(map(operator.contains, states, repeat("forward")))
+        or any(map(dict.get, states, repeat("_compiled_call_impl")))
         or any(kind.__call__ is not nn.Module.__call__ for kind in set(map(type, modules)))
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from itertools import chain
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,11 +86,16 @@ def form_of_method(method: Any, kind: type) -> str | None:
     if form is None:
         return None
     read = callees.attributes_read(recognition.unwrapped(method).__code__)
-    for base in kind.__mro__:
-        is_torchs = base is object or base.__module__.startswith("torch.nn.modules.")
-        if not is_torchs and not (read.isdisjoint(vars(base)) and _OWN_WAYS.isdisjoint(vars(base))):
+    for own in _authors_classes(kind.__mro__):
+        if not (read.isdisjoint(own) and _OWN_WAYS.isdisjoint(own)):
             return None
     return form
+
+
+@functools.lru_cache(maxsize=256)
+def _authors_classes(bases: tuple[type, ...]) -> list[Mapping[str, Any]]:
+    """A live view of the attributes of each."""
+    return [vars(base) for base in bases if base is not object and not base.__module__.startswith("torch.nn.modules.")]
 
 
 def _in_order(network: nn.Module) -> list[nn.Module | None]:
@@ -141,14 +146,12 @@ class _Walk:
         self.structure += chain(map(type, places), readers, map(len, tables), *tables)
         numbers, held = self.numbers, []
         for read, state in zip(readers, states):
-            for value in read(state):
-                if type(value) in _PLAIN:
-                    numbers.append(value)
-                elif isinstance(value, Tensor):  # As in DataParallel's replicas, and in hypernetworks.
-                    numbers.append(Tensor)
-                    held.append(value)
-                else:
-                    numbers.append(frozen(value))
+            values = read(state)
+            if not _PLAIN.issuperset(map(type, values)):
+                # DataParallel's replicas and hypernetworks keep tensors as attributes.
+                held += [value for value in values if isinstance(value, Tensor)]
+                values = tuple([Tensor if isinstance(value, Tensor) else frozen(value) for value in values])
+            numbers += values
             held += state["_parameters"].values()
             held += state["_buffers"].values()
         self.structure += map(type, held)  # Some may be None.

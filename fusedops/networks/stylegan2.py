@@ -171,8 +171,15 @@ def _shares_weights(network: Any, arguments: Mapping[str, Any]) -> bool:
 
 
 _WEIGHT, _BIAS = ("out_channels", "in_channels", "size", "size"), ("out_channels",)
+
+
 # ADA's updates its average in any call while it trains, so that counts as updated always.
-MAPPING = Method(is_entry=True, role=Role.MAPPING_AND_AUGMENT, averages=lambda _: ("w_avg",))
+def _updated(arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Later versions have the argument. ADA's goes by the mode."""
+    return ("w_avg",) if arguments.get("update_emas") or arguments["self"].training else ()
+
+
+MAPPING = Method(is_entry=True, role=Role.MAPPING_AND_AUGMENT, averages=_updated)
 METHODS = {
     "stylegan2.convolution": Method(convolution, is_entry=True),
     "stylegan2.layer": Method(

@@ -40,12 +40,13 @@ setup(
     classifiers=["Environment :: GPU :: NVIDIA CUDA", "Programming Language :: Python :: 3", "Typing :: Typed"],
     packages=[
         *find_packages(include=["fusedops", "fusedops.*"]),
+        "fusedops.builder.scripts",
         "fusedops.builder.startup",
         "fusedops.dropin.startup",
     ],
     package_data={
         "fusedops": ["py.typed"],
-        "fusedops.builder": ["headers/*.h", "headers/*/*.h"],
+        "fusedops.builder": ["headers/*.h", "headers/*/*.h", "headers/*/*/*.h"],
         "fusedops.dropin.repairs": ["removed.txt"],
         "fusedops.networks": ["known.txt"],
         "fusedops.dropin.startup": ["bin/*"],

@@ -21,6 +21,7 @@ from fusedops._settings import PURE, SettingError  # noqa: E402
 from fusedops.toolchain.errors import BuildError  # noqa: E402
 
 DEVELOPMENT_SWITCH = "FUSEDOPS_DEVELOPMENT"
+OBJECTS = "FUSEDOPS_OBJECTS"  # Names a folder in which ccache keeps the compiled files.
 
 
 def is_pure() -> bool:

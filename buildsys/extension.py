@@ -7,13 +7,14 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
-from typing import Any
 
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from buildsys import ROOT, objects
+from buildsys import OBJECTS, ROOT
+from fusedops.toolchain import ccache
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.toolkit import Toolkit
 
@@ -40,15 +41,32 @@ def repair_ninja_file(text: str, root: str, relative_root: str) -> str:
     return "\n".join(lines)
 
 
+def _through_ccache(text: str) -> str:
+    """ccache learns a file's headers from its make rule, which torch asks nvcc for only if it is a CUDA build."""
+    text = re.sub(r"(?m)^(cxx|nvcc) = ", lambda match: f"{match.group()}{ccache.program()} ", text)
+    return re.sub(r"(?m)(command = \$nvcc) .*(\$cuda_cflags)", r"\1 -MD -MF $out.d \2", text)
+
+
+def _compilers_identity(toolkit: Toolkit) -> str:
+    """What ccache cannot see in nvcc's command: the host compiler's version, and the flags in its variables."""
+    host = subprocess.check_output([*shlex.split(os.environ.get("CXX", "c++")), "--version"])
+    return repr((toolkit.version, host, *map(os.environ.get, ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))))
+
+
 def _write_ninja_file(path: str, text: str) -> None:
     relative_root = os.path.relpath(ROOT, os.path.realpath(os.path.dirname(path)))
     repaired = repair_ninja_file(text, str(ROOT), relative_root)
+    repaired = _through_ccache(repaired) if os.environ.get(OBJECTS) else repaired
     Path(path).write_text(repaired, encoding="utf-8")  # ninja reads UTF-8 whatever the locale.
 
 
 def detach_from_torch(toolkit: Toolkit) -> None:
     """Stop the build's torch from having an opinion: it may be a CPU, a ROCm or any CUDA build."""
     os.environ.setdefault("PYTORCH_NVCC", shlex.quote(str(toolkit.nvcc)))
+    if os.environ.get(OBJECTS):
+        os.environ.update(
+            ccache.variables(_compilers_identity(toolkit)), CCACHE_DIR=os.path.abspath(os.environ[OBJECTS])
+        )
     vars(cpp_extension).update(
         CUDA_HOME=str(toolkit.nvcc.parents[1]),
         IS_HIP_EXTENSION=False,
@@ -79,12 +97,6 @@ def command_for(toolkit: Toolkit) -> type:
     class BuildWithoutTorch(cpp_extension.BuildExtension):
         def get_ext_filename(self, ext_name: str) -> str:
             return os.path.join(*ext_name.split(".")) + ".abi3.so"
-
-        def build_extension(self, extension: Extension) -> None:
-            settings = toolkit.version, extension.extra_compile_args, extension.define_macros
-            compiler: Any = self.compiler
-            compiler.compile = objects.caching(compiler.compile, ROOT / "csrc", settings)
-            super().build_extension(extension)
 
         def run(self) -> None:
             if not self.use_ninja:

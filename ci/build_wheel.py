@@ -13,19 +13,31 @@ from fusedops.toolchain.commands import run
 from fusedops.toolchain.lines import LINES
 
 
+def _line_for(wanted: str) -> str:
+    newest = architectures.parse(LINES["cu121"].architectures).machine_code[-1]
+    is_enough = all(float(gpu.rstrip("af")) <= float(newest) for gpu in architectures.parse(wanted).machine_code)
+    return "cu121" if is_enough else "cu128"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "line", choices=[*LINES, targets.PURE], help="a CUDA line, or the pure-Python wheel and the sdist"
+        "line",
+        nargs="?",
+        choices=[*LINES, targets.PURE],
+        help="a CUDA line, or the pure-Python wheel and the sdist; default: cu121, or cu128 if --arch needs it",
     )
     parser.add_argument("--container", action="store_true", help="build with cibuildwheel, in Docker or Podman")
     parser.add_argument("--output", type=Path, metavar="DIR", help="instead of wheelhouse/")
     parser.add_argument(
-        "--arch", metavar="LIST", help="a development build for these GPUs only, such as 9.0, in build/development/"
+        "--arch",
+        metavar="LIST",
+        help="a development build for these GPUs only, such as 9.0 or native, in build/development/",
     )
     parser.add_argument("--install", action="store_true", help="then install it for the Python that was started")
     parser.add_argument("--platform", type=str.lower, help=f"{targets.WINDOWS}, to build its wheel on Linux")
     options = parser.parse_args()
+    options.line = options.line or _line_for(options.arch or "")
 
     if options.arch is not None and (
         options.container or options.line == targets.PURE or not architectures.parse(options.arch).machine_code

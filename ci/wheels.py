@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from buildsys import DEVELOPMENT_SWITCH, ROOT, objects
+from buildsys import DEVELOPMENT_SWITCH, OBJECTS, ROOT
 from ci import container, environments
 from ci.environments import python_of
 from fusedops import _settings
-from fusedops.toolchain import cache, compilers
+from fusedops.toolchain import ccache, compilers
 from fusedops.toolchain.commands import run, step
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import Line
@@ -48,7 +48,7 @@ def _build_here(sdist: Path, target: Target | None, scratch: Path, development: 
     variables = compilers.prepare(target) if target else {_settings.PURE.name: "1"}
     if target:
         variables["VIRTUAL_ENV"] = str(environments.torch_environment("current"))  # The build finds torch there.
-    variables[objects.VARIABLE] = os.environ.get(objects.VARIABLE, str(cache.cache_root() / "objects"))
+        variables[OBJECTS] = os.environ.get(OBJECTS, str(ccache.objects_folder()))
     variables[DEVELOPMENT_SWITCH] = target.line.architectures if target and development else ""
     with tarfile.open(sdist) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)

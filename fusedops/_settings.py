@@ -54,13 +54,15 @@ ACCELERATE = Switch("FUSEDOPS_ACCELERATE", True)
 ACCELERATE_TRAINING = Switch("FUSEDOPS_ACCELERATE_TRAINING", True)
 CHECKS = Switch("FUSEDOPS_CHECKS", True)
 GRAPHS = Switch("FUSEDOPS_GRAPHS", True)
+LEAN_HEADERS = Switch("FUSEDOPS_LEAN_HEADERS", True)
 LOG = Switch("FUSEDOPS_LOG", False)
 PURE = Switch("FUSEDOPS_PURE", False)
 STRICT = Switch("FUSEDOPS_STRICT", False)
-SWITCHES = (ACCELERATE, ACCELERATE_TRAINING, CHECKS, GRAPHS, LOG, PURE, STRICT)
+SWITCHES = (ACCELERATE, ACCELERATE_TRAINING, CHECKS, GRAPHS, LEAN_HEADERS, LOG, PURE, STRICT)
 
 CACHE = Variable("FUSEDOPS_CACHE")
 DEBIAN_MIRROR = Variable("FUSEDOPS_DEBIAN_MIRROR")
+NO_CURES = Variable("FUSEDOPS_NO_CURES")
 NO_REPAIRS = Variable("FUSEDOPS_NO_REPAIRS")
 TRUST = Variable("FUSEDOPS_TRUST")
 
@@ -71,9 +73,9 @@ def check_switches() -> None:
         switch.is_on()
 
 
-def repairs_switched_off() -> list[str]:
-    """Their names. A switch's word for "on" stands for `all`, and its word for "off" for none."""
-    return ["all" if word in ON else word for word in NO_REPAIRS.words() if word not in OFF]
+def switched_off(variable: Variable) -> list[str]:
+    """The names of repairs or cures. A switch's word for "on" stands for `all`, and its word for "off" for none."""
+    return ["all" if word in ON else word for word in variable.words() if word not in OFF]
 
 
 _open_blocks: list[as_written] = []  # Appending and removing are atomic, so threads need no lock.

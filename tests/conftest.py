@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping if there is no GPU")
     parser.addoption("--checkouts", metavar="DIR", help="a folder of upstream repositories, for tests/upstream")
     parser.addoption("--family", help="run tests/networks on the real network of the checkout in this folder")
+    parser.addoption("--torch-minors", action="store_true", help="compare lean headers with those of every torch")
     parser.addoption("--examples", type=int, default=150, help="for each property test")
 
 

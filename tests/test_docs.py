@@ -41,6 +41,7 @@ def test_the_reference_has_every_command_flag_and_variable():
         name = file.stem if file.parent.name == "cli" else file.relative_to(ROOT).as_posix()
         flags = set(re.findall(r'add_?(?:argument|option)\(\s*"(--[\w-]+)', page(file)))
         flags |= set(re.findall(r"usage: fusedops \w+ \[(--[\w-]+)\]", page(file)))
+        flags |= set(re.findall(r"(?m)^  (--[\w-]+)", page(file)))  # In a usage text.
         assert set(re.findall(r"`(--[\w-]+)", rows[name].partition("## ")[0])) == flags, name
 
     code = "".join(

@@ -40,7 +40,7 @@ def test_the_command_refuses_a_mistyped_switch_before_the_program_starts():
 )
 def test_a_list_takes_a_switchs_words_too(text, want, monkeypatch):
     monkeypatch.setenv("FUSEDOPS_NO_REPAIRS", text)
-    assert _settings.repairs_switched_off() == want
+    assert _settings.switched_off(_settings.NO_REPAIRS) == want
 
 
 def test_blocks_of_as_written_nest():

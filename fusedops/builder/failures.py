@@ -1,19 +1,21 @@
-"""Turns the output of a failed step into its first error, the likely cause, and the cure."""
+"""Turns the output of a failed step into its first error and, only where that shows it, the cause and the cure."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from fusedops.toolchain.errors import BuildError
 
 # Of gcc, of nvcc, and of ptxas.
 _COMPILER_ERROR = re.compile(r"(/[^\n:()]+)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error[^:\n]*: (.*)")
-_OTHER_ERROR = re.compile(
-    r"^\s*(\w+(?:Error|Exception): .*|CMake Error.*\n.*|(?:\S*ld|nvcc|ptxas).*(?:error|fatal|cannot).*|error: .*)",
-    re.MULTILINE,
+# Those of the tools that a build runs come before Python's, which only say that such a tool has failed.
+_OTHER_ERRORS = (
+    r"fusedops: .*\nTo fix it: .*",
+    r"CMake Error.*\n.*|(?:\S*\bld|nvcc|ptxas)\b.*(?:error|fatal|cannot).*|ninja: error: .*|\S+: fatal error: .*",
+    r"\w+(?:Error|Exception)(?:: .*|$)|error: .*",
 )
 
 _CAUSES = (
@@ -25,34 +27,47 @@ _CAUSES = (
         "an old Cython wrote that file, for an older Python. Run today's Cython on its .pyx, or use an older Python.",
     ),
     (
+        r"it includes (\S+), of another CUDA or torch",
+        r"the project or a flag names \1 itself, or the toolchain has no such header. Remove that path or #include.",
+    ),
+    (
         r"(\S+): cannot open shared object",
         r"it needs \1, which this torch does not load. Add that library's folder to LD_LIBRARY_PATH, also for running.",
     ),
     (
-        r"(\S+): No such file or directory",
-        r"\1 is not part of the project, torch or CUDA. Install it, and add its folder to CPATH.",
+        r"ninja: error: '(.+?)', needed by .* missing|missing source file '(.+?)'|(\S+\.(?:c|cc|cpp|cu)): No such file",
+        r"the source \1\2\3 does not exist. Check that the checkout is whole.",
     ),
-    (r"cannot find -l(\S+)", r"it links with the library \1. Install that, and add its folder to LIBRARY_PATH."),
-    (r"undefined symbol: (\S+)", r"it uses \1, which neither it nor this torch defines. It may be for another torch."),
+    (r"cannot find -l([^\s:]+)", r"it links with the library \1. Install that, or add its folder to LIBRARY_PATH."),
+    (r"((?:ATen|c10|torch|THC?)/\S+): No such file", r"this torch has no \1. Use the torch that the README names."),
+    (
+        r"(\S+): No such file or directory$",
+        r"\1 is not part of the project, torch, CUDA or the system. Install its library, or add its folder to CPATH.",
+    ),
+    (r"undefined symbol: (\S+)", r"it uses \1, which neither its own sources nor this torch define."),
     (
         r"GLIBCXX_[\d.]+. not found",
         "this system's libstdc++ is too old. Use a Python from conda-forge, which has its own.",
     ),
-    (r"No matching distribution", "pip found no source distribution of that name. Give its git URL or a folder."),
     (
-        r"requires \.target sm_(\d+)|__CUDA_ARCH__",
-        "the code needs a later GPU than one of those asked for. Narrow --arch.",
+        r"requires \.target sm_(\d+)|not supported on \.target",
+        "the code needs a later GPU than one of those asked for. Narrow --arch or TORCH_CUDA_ARCH_LIST.",
     ),
     (
-        r"\b(at|torch|c10)::|\bTH[A-Z]",
-        "the code uses a part of torch that has changed. Use an older torch, or mend that line.",
-    ),
-    (
-        r"^(Assertion|Attribute|FileNotFound|Import|Key|Name|Syntax|Type|Value)Error:",
-        "its own build script has stopped. The log shows where. It may be for an older Python or torch.",
+        r"""(namespace|class) "(at|torch|c10)\b[^"]*" has no member|is not a member of .(at|torch|c10)\b"""
+        r"|(class|struct) (at|torch|c10)::\S+ has no member",
+        "the code uses a name that this torch does not have. Use the torch that the README names, or mend that line.",
     ),
 )
-_UNKNOWN = "the code does not compile with this torch and CUDA. Use the versions that its authors name, or mend it."
+_ABOUT_THE_GPU = re.compile(r"(?i)\b(gpu|capabilit|sm_?\d\d|arch|ampere|hopper|ada|blackwell)")
+_NO_GUESS = "fusedops does not know the cause. The log has all that the build printed."
+
+
+class Facts(NamedTuple):
+    missing_submodules: Sequence[str] = ()
+    gpus: Sequence[str] = ()
+    are_gpus_guessed: bool = False
+    asked_about_gpu: bool = False
 
 
 def _first_error(output: str) -> str:
@@ -60,15 +75,37 @@ def _first_error(output: str) -> str:
     if compiler:
         file, line, other_line, message = compiler.groups()
         return f"{os.path.normpath(os.path.realpath(file))}:{line or other_line}: {message}"
-    other = _OTHER_ERROR.search(output)
-    return (other.group(1) if other else (output.strip().splitlines() or ["it printed nothing"])[-1]).strip()
+    found = (re.search(rf"(?m)^\s*({pattern})", output) for pattern in _OTHER_ERRORS)
+    last = (output.strip().splitlines() or ["it printed nothing"])[-1]
+    return next((match.group(1) for match in found if match), last).strip()
 
 
-def explain(name: str, output: str, log: Path, missing_submodules: Sequence[str] = ()) -> BuildError:
+def _cure(error: str, output: str, facts: Facts) -> str:
+    if facts.missing_submodules and re.search("No such file|missing|does not exist|CMakeLists.txt", error):
+        return f"the submodule {facts.missing_submodules[0]} is empty. Run `git submodule update --init --recursive`."
+    for text in (error, "Killed" if was_killed(output) else ""):
+        for pattern, cause in _CAUSES:
+            match = re.search(pattern, text)
+            if match:
+                return match.expand(cause)
+    gpus = " ".join(facts.gpus)
+    if facts.asked_about_gpu and _ABOUT_THE_GPU.search(error) and not _COMPILER_ERROR.search(output):
+        return f"its setup.py was told of the GPUs {gpus}. Name others with --arch or TORCH_CUDA_ARCH_LIST."
+    if facts.are_gpus_guessed:
+        return (
+            f"{_NO_GUESS} With no GPU here, it was for all of torch's: {gpus}. If it needs a later one than "
+            f"{facts.gpus[0]}, name yours with --arch or TORCH_CUDA_ARCH_LIST."
+        )
+    return _NO_GUESS
+
+
+def was_killed(output: str) -> bool:
+    return bool(re.search(r"(?m)Killed signal terminated|^Killed$|died due to signal 9", output))
+
+
+def explain(name: str, output: str, log: Path, facts: Facts) -> BuildError:
     error = _first_error(output)
-    texts = (error, output if "Killed" in output else "")
-    matches = ((re.search(pattern, text), cause) for text in texts for pattern, cause in _CAUSES)
-    cause = next((match.expand(cause) for match, cause in matches if match), _UNKNOWN)
-    if missing_submodules and "No such file" in error:
-        cause = f"the submodule {missing_submodules[0]} is empty. Run `git submodule update --init --recursive`."
-    return BuildError(f"building {name} failed.\n    {error}\nThe full log is {log}", f"probably {cause}")
+    cause, _, own_cure = error.partition("\nTo fix it: ")
+    return BuildError(
+        f"building {name} failed.\n    {cause}\nThe full log is {log}", own_cure or _cure(error, output, facts)
+    )

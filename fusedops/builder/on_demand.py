@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from fusedops.builder import environment, packing, requests, workshop
+from fusedops.builder.home import Home
 from fusedops.prebuilt import Offer, Request, installed
 from fusedops.toolchain import cache
 from fusedops.toolchain.commands import step
@@ -23,9 +24,9 @@ def main() -> None:
             return
         target = environment.examine(sys.executable)
         wanted = environment.choose_architectures(None, target)
-        with step(f"Building {name}"), workshop.opened(name, target, wanted) as shop:
+        with step(f"Building {name}"), workshop.opened(name, Home.of(target), wanted) as shop:
             requests.build(shop, request, shop.folder / "done", cwd=os.getcwd())
-            root = packing.unpack(shop, next((shop.folder / "done").iterdir()), "unpacked")
+            root = packing.unpack(shop, next((shop.folder / "done").iterdir()))
             # The folder appears whole or not at all. Its name differs for each torch and set of GPUs.
             built = next((root / installed.FOLDER).iterdir())
             for libraries in root.glob("*.libs"):

@@ -13,10 +13,12 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from fusedops.builder import packing, wrapper
+from fusedops.builder import packing, projects
 from fusedops.builder.environment import IN_TARGET
+from fusedops.builder.events import Event
 from fusedops.builder.workshop import Workshop
 from fusedops.prebuilt import Request, installed, keys
+from fusedops.toolchain.commands import ODD
 from fusedops.toolchain.errors import BuildError
 
 
@@ -48,8 +50,14 @@ def _request(arguments: dict[str, Any], cwd: str, file: Path) -> Request:
 
 def _compile(workshop: Workshop, request: Request, folder: Path, cwd: str | Path) -> Path:
     def plain(path: str | Path) -> str:
-        return wrapper.plain_link(workshop.folder, str(path)) if wrapper.ODD.search(str(path)) else str(path)
+        """torch does not quote a folder in its ninja file."""
+        if not ODD.search(str(path)):
+            return str(path)
+        link = folder / f"link{len(list(folder.iterdir()))}"
+        link.symlink_to(path)
+        return str(link)
 
+    folder.mkdir()
     arguments = {**(request.options or {}), "name": request.name}
     if arguments.get("is_standalone"):
         raise BuildError(f"{request.name} is a program, and not a module.", "compile it with a toolkit of your own.")
@@ -60,10 +68,11 @@ def _compile(workshop: Workshop, request: Request, folder: Path, cwd: str | Path
     arguments["extra_include_paths"] = [
         plain(os.path.abspath(path)) for path in arguments.get("extra_include_paths", ())
     ]
-    folder.mkdir()
     (folder / "request.json").write_text(json.dumps(arguments), encoding="utf-8")
-    workshop.run(workshop.target.python, IN_TARGET, "compile", folder / "request.json", folder, cwd=cwd)
-    return folder / f"{request.name}.so"
+    command: list[str | Path] = [workshop.target.python, IN_TARGET, "compile", folder / "request.json", folder]
+    module = folder / f"{request.name}.so"
+    projects.run(workshop, None, command, cwd, lambda: packing.check(workshop, folder, [module]))
+    return module
 
 
 def _write_metadata(root: Path, name: str, workshop: Workshop) -> None:
@@ -83,7 +92,7 @@ def _write_metadata(root: Path, name: str, workshop: Workshop) -> None:
 
 
 def _write_nvcc(workshop: Workshop, file: Path) -> None:
-    version = subprocess.check_output([workshop.tools.compilers / "bin" / "nvcc", "--version"], text=True)
+    version = subprocess.check_output([workshop.home.toolchain().programs["nvcc"], "--version"], text=True)
     refusal = f"This nvcc only tells its version. {installed.ADVICE}"
     file.parent.mkdir()
     file.write_text(
@@ -101,19 +110,20 @@ def build(workshop: Workshop, request: Request, destination: Path, cwd: str | Pa
     missing = [source for source in request.sources if not source.is_file()]
     if missing:
         raise BuildError(f"{workshop.shown(str(missing[0]))} does not exist.", "build from the checkout's top folder.")
-    workshop.events.clear()
+    workshop.build = workshop.build._replace(project=os.path.realpath(cwd))
     sources, scratch = keys.sources(request), workshop.folder / f"{request.name}-{len(list(workshop.folder.iterdir()))}"
     module = _compile(workshop, request, scratch, cwd)
-    packing.check_machine_code(workshop, [module])
-    compiled = workshop.happened("compiling")
+    compiled = workshop.happened(Event.COMPILED)
     read = [
-        Path(path) for path in workshop.happened("read") if path not in compiled and scratch not in Path(path).parents
+        Path(path)
+        for path in workshop.happened(Event.READ)
+        if path not in compiled and scratch not in Path(path).parents
     ]
     target, has_cuda = workshop.target, any(source.endswith(".cu") for source in compiled)
     record = {"sources": sources, "headers": keys.headers(request, read), "flags": keys.flags(request)}
     key = hashlib.sha256(json.dumps(record).encode()).hexdigest()[:8]
     record.update(format=installed.FORMAT, python=target.abi, torch=target.torch, cuda=target.cuda)
-    record.update({name: codes * has_cuda for name, codes in workshop.wanted._asdict().items()})
+    record.update({name: codes * has_cuda for name, codes in workshop.wanted.gpus._asdict().items()})
 
     root = scratch / f"wheel-{scratch.name}"
     home = root / installed.FOLDER / f"{request.name}-{key}"
@@ -123,4 +133,4 @@ def build(workshop: Workshop, request: Request, destination: Path, cwd: str | Pa
     if with_nvcc:
         _write_nvcc(workshop, home / "bin" / "nvcc")
     _write_metadata(root, f"{installed.FOLDER}_{request.name.strip('_').lower()}_{key}", workshop)
-    packing.pack(workshop, root, destination)
+    packing.deliver(workshop, root, destination, is_checked=True)

@@ -1,29 +1,35 @@
-"""A user's folder: what it has to build, whether it has changed, and a copy in which builds may write."""
+"""A user's folder: what it has to build, and a copy in which builds may write."""
 
 from __future__ import annotations
 
 import configparser
 import contextlib
-import hashlib
+import itertools
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
 
-from fusedops.builder.workshop import Workshop
+from fusedops.toolchain.commands import ODD
 from fusedops.toolchain.errors import BuildError
 
 MAX_FILES = 100_000
 _LARGE = 5_000_000  # Bytes. A larger file is data, and is linked instead of copied.
+_LEVELS_ABOVE, _MOST_NEIGHBOURS = 4, 500  # Of the folders round a project that its copy can reach.
 _NOT_SOURCES = ("__pycache__", "wheelhouse", "node_modules", "site-packages")
-_DECLARES = re.compile(rb"\b(CUDAExtension|CppExtension)\b")
-_CALLS_SETUP = re.compile(rb"(?m)^\s*(\w+\.)*setup\s*\(")
+_DECLARES = re.compile(r"\b(CUDAExtension|CppExtension)\b")
+_CALLS_SETUP = re.compile(r"(?m)^\s*(\w+\.)*setup\s*\(")
 _SCRIPT_NAME = re.compile(r"(?i)(.*setup.*|build.*|compile.*|install.*)\.py")
-_RUNS_CMAKE = re.compile(rb"(?i)cmake|scikit.build|skbuild")
-_FINDS_TORCH = re.compile(rb"(?i)find_package\s*\(\s*Torch\b")
-_LOADS = re.compile(rb"(?s)cpp_extension.*\bload(_inline)?\b|\bget_plugin\w*\(")
+RUNS_CMAKE = re.compile(r"(?i)cmake|scikit.build|skbuild")
+_FINDS_TORCH = re.compile(r"(?i)find_package\s*\(\s*Torch\b")
+_LOADS = re.compile(r"(?s)cpp_extension.*\b(load(_inline)?|_jit_compile)\b|\bget_plugin\w*\(")
+
+
+def text_of(file: Path) -> str:
+    """With any line ends as Python's own. It is empty if there is no such file."""
+    return file.read_text("utf-8-sig", "replace") if file.is_file() else ""
 
 
 def _is_left_out(folder: Path) -> bool:
@@ -49,17 +55,41 @@ def _walk(root: Path) -> Iterator[Path]:
         )
 
 
-def _has_extension(project: Path) -> bool:
+def some_files(root: Path) -> Iterator[Path]:
+    """It stops at one more than MAX_FILES."""
+    return itertools.islice(_walk(root), MAX_FILES + 1)
+
+
+def _texts(project: Path) -> tuple[str, str]:
     """A CMakeLists.txt counts only if the project's build runs CMake. Otherwise it may be for a C++ program."""
-    files = map(project.with_name, ("setup.py", "pyproject.toml", "CMakeLists.txt"))
-    setup, pyproject, cmake = (file.read_bytes() if file.is_file() else b"" for file in files)
-    return bool(_DECLARES.search(setup) or (_RUNS_CMAKE.search(setup + pyproject) and _FINDS_TORCH.search(cmake)))
+    setup, pyproject, cmake = (
+        text_of(project.with_name(name)) for name in ("setup.py", "pyproject.toml", "CMakeLists.txt")
+    )
+    return setup, cmake if RUNS_CMAKE.search(setup + pyproject) else ""
+
+
+def _is_for_torch(project: Path) -> bool:
+    setup, cmake = _texts(project)
+    return bool(_DECLARES.search(setup) or _FINDS_TORCH.search(cmake))
+
+
+def _compiles(project: Path) -> bool:
+    setup, cmake = _texts(project)
+    return "ext_modules" in setup or bool(cmake)
 
 
 def is_setup_script(file: Path) -> bool:
     """Whatever its name."""
-    text = file.read_bytes()
+    text = text_of(file)
     return bool(_DECLARES.search(text) and _CALLS_SETUP.search(text))
+
+
+def empty_submodules(root: Path) -> list[str]:
+    modules = configparser.ConfigParser(interpolation=None, strict=False)
+    with contextlib.suppress(configparser.Error):
+        modules.read_string(re.sub(r"(?m)^[ \t]+", "", text_of(root / ".gitmodules")))
+    paths = (modules[section].get("path", "") for section in modules.sections())
+    return [path for path in paths if not any((root / path).glob("*"))]
 
 
 def make_project(script: Path) -> None:
@@ -72,27 +102,29 @@ def make_project(script: Path) -> None:
 
 class Tree:
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self.files: list[Path] = []
-        for file in _walk(root):
-            self.files.append(file)
-            if len(self.files) > MAX_FILES:
-                raise BuildError(
-                    f"{root} has more than {MAX_FILES:,} files.", "name the folder that has the extension."
-                )
-
-    def stamp(self) -> str:
-        """Changes with any file. The time is that of the last change of any kind, which no program can set back."""
-        stats = [(str(file), os.stat(file)) for file in self.files if file.exists()]
-        return hashlib.sha256(ascii([(name, s.st_size, s.st_ctime_ns) for name, s in stats]).encode()).hexdigest()
+        self.root, self.files = root, list(some_files(root))
+        if len(self.files) > MAX_FILES:
+            raise BuildError(f"{root} has more than {MAX_FILES:,} files.", "name the folder that has the extension.")
 
     def _python(self) -> list[Path]:
         return [file for file in self.files if file.suffix == ".py" and file.is_file()]
 
-    def projects(self) -> list[Path]:
-        """For each project that pip can build and that has an extension, its setup.py or else its pyproject.toml."""
+    def _all_projects(self) -> list[Path]:
+        """For each project that pip can build, its setup.py or else its pyproject.toml."""
         named = [file for file in self.files if file.name in ("pyproject.toml", "setup.py") and file.is_file()]
-        return [file for file in {file.parent: file for file in named}.values() if _has_extension(file)]
+        return list({file.parent: file for file in named}.values())
+
+    def projects(self) -> list[Path]:
+        """Those with an extension for torch, and the folder's own if it compiles anything."""
+        return [
+            file
+            for file in self._all_projects()
+            if _is_for_torch(file) or (file.parent == self.root and _compiles(file))
+        ]
+
+    def other_projects(self) -> list[Path]:
+        """They compile something, but may be a library's own that the folder only carries."""
+        return [file for file in self._all_projects() if _compiles(file) and file not in self.projects()]
 
     def scripts(self) -> list[Path]:
         """Setup scripts of other names, such as setup_cuda.py. Beside a project they are taken for its variants."""
@@ -102,11 +134,23 @@ class Tree:
 
     def loaders(self) -> list[Path]:
         """The files that may ask for an extension to be compiled. NVIDIA's custom_ops only passes requests on."""
-        texts = ((file, file.read_bytes()) for file in self._python() if file.name != "setup.py")
-        return [file for file, text in texts if _LOADS.search(text) and b"def get_plugin" not in text]
+        texts = ((file, text_of(file)) for file in self._python() if file.name != "setup.py")
+        return [file for file, text in texts if _LOADS.search(text) and "def get_plugin" not in text]
 
-    def copy_into(self, workshop: Workshop) -> Path:
-        copy = workshop.folder / "source"
+    def _surround(self, place: Path) -> Path:
+        """Its sources may lie above it, as in ../../src. Returns the copy's place, among links to its neighbours."""
+        levels = list(self.root.parents)[:_LEVELS_ABOVE]
+        for folder, child in reversed(list(zip(levels, [self.root, *levels]))):
+            place.mkdir()
+            with contextlib.suppress(OSError):
+                for name in sorted(os.listdir(folder))[:_MOST_NEIGHBOURS]:
+                    if name not in (child.name, ".git"):
+                        (place / name).symlink_to(folder / name)
+            place /= ODD.sub("_", child.name) + "_" * bool(ODD.search(child.name))
+        return place
+
+    def copy_into(self, folder: Path) -> Path:
+        copy = self._surround(folder / "source")
         for file in self.files:
             place = copy / file.relative_to(self.root)
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -117,29 +161,20 @@ class Tree:
                 shutil.copy(file, place)
             else:
                 place.symlink_to(real)
-        workshop.origins[str(copy)] = str(self.root)
-        self._bring_history(copy, workshop)
         return copy
 
-    def _bring_history(self, copy: Path, workshop: Workshop) -> None:
+    def bring_history(self, copy: Path, may_fetch: Callable[[str], bool]) -> None:
         """setup.py may ask git for the version, and the copy may need submodules that the user did not fetch."""
 
         def git(*words: str | Path) -> bool:
             variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
             command = ["git", "-C", str(copy), *map(str, words)]
-            return (
-                bool(shutil.which("git"))
-                and not subprocess.run(command, env=variables, capture_output=True, check=False).returncode
-            )
+            return subprocess.run(command, env=variables, capture_output=True, check=False).returncode == 0
 
-        has_history = (self.root / ".git").exists() and git("clone", "--shared", "--no-checkout", self.root, ".history")
-        if has_history:
+        has_git = (self.root / ".git").exists() and shutil.which("git")
+        if has_git and git("clone", "--shared", "--no-checkout", self.root, ".history"):
             (copy / ".history" / ".git").rename(copy / ".git")
             (copy / ".history").rmdir()
             git("reset")
-        modules = configparser.ConfigParser(interpolation=None, strict=False)
-        modules.read(self.root / ".gitmodules", encoding="utf-8-sig")
-        for path in (modules[section].get("path", "") for section in modules.sections()):
-            if not any((copy / path).glob("*")):
-                fetched = has_history and git("submodule", "update", "--init", "--recursive", "--", path)
-                workshop.tell(*(("cure", f"fetched the submodule {path}") if fetched else ("missing submodule", path)))
+            for path in filter(may_fetch, empty_submodules(copy)):
+                git("submodule", "update", "--init", "--recursive", "--", path)

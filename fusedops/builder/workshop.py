@@ -1,4 +1,4 @@
-"""A temporary folder in which one build runs: a CUDA_HOME of links, our wrappers, a log and a list of events."""
+"""A temporary folder in which one build runs, with its settings, its log and its list of events."""
 
 from __future__ import annotations
 
@@ -7,217 +7,167 @@ import json
 import os
 import re
 import shlex
-import signal
+import shutil
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping
 
-from fusedops.builder import environment, failures, tools, wrapper
-from fusedops.builder.environment import Environment
-from fusedops.toolchain import architectures, cache
-from fusedops.toolchain.architectures import Architectures
+from fusedops._settings import LEAN_HEADERS
+from fusedops.builder import cures, failures, installing, progress, storage
+from fusedops.builder.compiler import context, lean
+from fusedops.builder.compiler.context import Build
+from fusedops.builder.environment import Wanted
+from fusedops.builder.events import WORK, Event
+from fusedops.builder.home import PACKAGE, Home
+from fusedops.builder.requirements import Requirements
+from fusedops.toolchain import cache
 from fusedops.toolchain.errors import BuildError
 
-# A file that includes torch/extension.h takes nvcc about this much memory.
-_JOB_BYTES = 3 << 30
+# A file that includes torch/extension.h takes nvcc about this much memory, with torch's headers and with lean ones.
+_JOB_BYTES, _LEAN_JOB_BYTES = 3 << 30, 3 << 29
 # Projects build their CUDA code only if one of these is set.
-_SWITCHES = ("FORCE_CUDA", "WITH_CUDA", "USE_CUDA", "BUILD_WITH_CUDA", "BUILD_CUDA", "FORCE_BUILD")
-_QUIET_SECONDS = 30
+_SWITCHES = ("FORCE_CUDA", "WITH_CUDA", "USE_CUDA", "BUILD_WITH_CUDA", "BUILD_CUDA")
 
 
-def job_count() -> int:
+def job_count(is_lean: bool) -> int:
     available = re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text(encoding="ascii"))
     limits = [int(available.group(1)) << 10] if available else []
     with contextlib.suppress(OSError, ValueError):  # A container or a cluster's job may have less.
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
-    cores = len(os.sched_getaffinity(0))
-    return max(1, min([cores, *(limit // _JOB_BYTES for limit in limits)]))
-
-
-def _link_all(folder: Path, files: Sequence[Path]) -> None:
-    """The first file of each name wins."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        with contextlib.suppress(FileExistsError):
-            (folder / file.name).symlink_to(file)
+    cores, each = len(os.sched_getaffinity(0)), _LEAN_JOB_BYTES if is_lean else _JOB_BYTES
+    return max(1, min([cores, *(limit // each for limit in limits)]))
 
 
 class Workshop:
-    def __init__(self, folder: Path, name: str, target: Environment, wanted: Architectures) -> None:
-        self.folder, self.name, self.target, self.wanted = folder, name, target, wanted
-        self.tools = tools.fetch(target)
-        self.log = (
-            cache.cache_root()
-            / "logs"
-            / f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[-80:]}-{folder.name.rpartition('-')[2]}.log"
-        )
+    def __init__(self, folder: Path, name: str, home: Home, wanted: Wanted) -> None:
+        self.folder, self.name, self.home, self.target, self.wanted = folder, name, home, home.target, wanted
+        self.log = cache.cache_root() / "logs" / f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[-80:]}-{folder.name[6:]}.log"
         self.log.parent.mkdir(exist_ok=True)
-        self._output_start = 0  # Where the last command's output starts in the log, in bytes.
+        is_lean = LEAN_HEADERS.is_on() and lean.knows(self.target.torch)
+        self.build = Build(*wanted.gpus, str(folder), is_in_place=False, is_lean=is_lean)
+        self.requirements = Requirements(self.target.python, self.target.abi, folder)
+        self.own_variables: dict[str, str] = {}  # What the cures have set.
+        self.earlier_wheel: Path | None = None  # To give the front end, in place of a new one.
+        self.script_arguments: list[str] = []  # If the user has run a setup script.
         self.origins: dict[str, str] = {}  # For each folder that is a copy, the user's own.
-        self.events: list[tuple[str, str]] = []
-        self.brought = folder / "brought"  # Links to the packages that only the build needs.
-        self.brought.mkdir()
-        self._check_architectures()
-        self._lay_out_cuda()
-        self._write_wrappers()
+        self.missing_submodules: list[str] = []
+        self.events: list[tuple[Event, str]] = []
+        self._said: set[str] = set()
+        self.output = folder / "stdout", folder / "stderr"  # Of the last command.
+        (folder / "events").touch()
+        (folder / installing.OUTER_VARIABLES).write_text(json.dumps(dict(os.environ)), encoding="utf-8")
+        # setuptools would take a module that is newer than its sources for up to date, whatever it was built for.
+        (folder / "setuptools.cfg").write_text("[build_ext]\nforce = 1\n", encoding="ascii")
+        (folder / "startup").symlink_to(PACKAGE / "startup")
+        (folder / "bin").mkdir()
+        (folder / "bin" / "ninja").symlink_to(self.requirements.folders[-1] / "bin" / "ninja")
 
-    def _check_architectures(self) -> None:
-        listed = subprocess.check_output([self.tools.compilers / "bin" / "nvcc", "--list-gpu-code"], text=True)
-        known = [f"{a}.{b}" for a, b in re.findall(r"sm_(\d+)(\d)\b", listed)]
-        nvcc = f"nvcc {self.target.cuda}, the one that fits this torch,"
-        architectures.choose(" ".join(self.wanted.machine_code), "", known, nvcc)
+    def take(self, project: Path) -> None:
+        """Makes this the project that is built, and brings what its pyproject.toml asks for."""
+        self.build = self.build._replace(project=os.path.realpath(project))
+        self.requirements = Requirements(self.target.python, self.target.abi, project)
+        self.requirements.bring_all()
 
-    def _lay_out_cuda(self) -> None:
-        """In the layout that torch expects, with the headers and libraries of the `nvidia-*` wheels."""
-        home, own = self.folder / "cuda", self.tools.cuda_files
-        wheels = [Path(folder) for folder in self.target.nvidia_folders]
-        includes = [own / "include", own / "include" / "cccl", *(folder / "include" for folder in wheels)]
-        _link_all(home / "include", [file for folder in includes for file in folder.glob("*")])
-        _link_all(home / "lib64", [*own.glob("lib/lib*"), *own.glob("lib/stubs/libcuda.so")])
-        for library in (file for folder in wheels for file in folder.glob("lib/lib*.so.*")):
-            with contextlib.suppress(FileExistsError):
-                (home / "lib64" / f"{library.name.partition('.so')[0]}.so").symlink_to(library)
-        _link_all(home / "lib64" / "stubs", list(own.glob("lib/stubs/libcuda.so")))
-        (home / "lib64" / "stubs" / "libcuda.so.1").symlink_to("libcuda.so")
-        (self.folder / "torch").symlink_to(self.target.torch_folder)
+    def jobs(self) -> str:
+        return {"MAX_JOBS": str(job_count(self.build.is_lean)), **os.environ, **self.own_variables}["MAX_JOBS"]
 
-    def _write_wrappers(self) -> None:
-        found, target = self.tools, self.target
-        foreign = [
-            cache.cache_root() / found.compilers.name,
-            target.torch_folder,
-            target.python_include,
-            wrapper.HEADERS,
-        ]
-        foreign += [*target.nvidia_folders, *filter(None, [found.python_include])]
-        settings = {
-            "nvcc": str(found.compilers / "bin" / "nvcc"),
-            **{name: str(found.gnu(name)) for name in ("gcc", "g++")},
-            **self.wanted._asdict(),
-            "cuda": int(str(target.cuda).partition(".")[0]),
-            "standard": target.standard,
-            "cxx11_abi": target.cxx11_abi,
-            "first_includes": [f"-I{found.python_include}"] if found.python_include else [],
-            "foreign": [os.path.realpath(str(folder)) + os.sep for folder in foreign],
-        }
-        (self.folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
-        (self.folder / "events").touch()
-        programs = self.folder / "cuda" / "bin"
-        _link_all(programs, [found.packers / "bin" / "ninja", found.compilers / "bin" / "cuobjdump"])
-        start = "import sys; sys.path.append(sys.argv.pop(1)); from fusedops.builder.wrapper import main; "
-        command = [
-            sys.executable,
-            "-IS",
-            "-c",
-            start + "sys.exit(main(*sys.argv[1:]))",
-            str(wrapper.HEADERS.parents[2]),
-        ]
-        for name, role in {"nvcc": "nvcc", "g++": "g++", "c++": "g++", "gcc": "gcc", "cc": "gcc"}.items():
-            words = " ".join(map(shlex.quote, [*command, str(self.folder), role]))
-            (programs / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {words} "$@"\n'))
-            (programs / name).chmod(0o755)
-
-    def build_variables(self) -> dict[str, str]:
-        home, ours = self.folder / "cuda", environment.variables()
-        gcc, gxx = str(home / "bin" / "gcc"), str(home / "bin" / "g++")
-        listed = [f"{code}{'+PTX' * (code in self.wanted.ptx)}" for code in self.wanted.machine_code]
-        startup = wrapper.plain_link(self.folder, str(Path(__file__).with_name("startup")))
-        programs = [str(home / "bin"), os.path.dirname(self.target.python), ours.get("PATH", "")]
+    def _variables(self) -> dict[str, str]:
+        given = self.requirements.variables()
+        given["PATH"] = os.pathsep.join([str(self.folder / "bin"), os.path.dirname(self.target.python), given["PATH"]])
+        given["PYTHONPATH"] = os.pathsep.join([str(self.folder / "startup"), given["PYTHONPATH"]])
+        gcc, gxx = (str(self.home.folder / "compilers" / name) for name in ("gcc", "g++"))
+        listed = [f"{code}{'+PTX' * (code in self.build.ptx)}" for code in self.build.machine_code]
         return {
-            **dict.fromkeys(_SWITCHES, "1"),
-            "MAX_JOBS": str(job_count()),
+            **(dict.fromkeys(_SWITCHES, "1") if cures.is_on("force-cuda") else {}),
+            **({"CMAKE_POLICY_VERSION_MINIMUM": "3.5"} if cures.is_on("old-cmake") else {}),
             # Unless they are set, setuptools takes the flags that Python was built with, which name its own folders.
             **{"CFLAGS": "-O2 -DNDEBUG", "CXXFLAGS": "-O2 -DNDEBUG", "CPPFLAGS": "", "LDFLAGS": ""},
-            **{
-                name: value for name, value in ours.items() if name not in ("PYTORCH_NVCC", "NVCC_CCBIN", "CUDAHOSTCXX")
-            },
+            "DIST_EXTRA_CONFIG": str(self.folder / "setuptools.cfg"),
+            **self.home.variables(given),
             **{"CC": gcc, "CXX": gxx, "LDSHARED": f"{gxx} -shared", "LDCXXSHARED": f"{gxx} -shared"},
-            **{"CUDA_HOME": str(home), "CUDA_PATH": str(home), "TORCH_CUDA_ARCH_LIST": ";".join(listed)},
-            "Torch_DIR": str(self.folder / "torch" / "share" / "cmake" / "Torch"),
-            "PATH": os.pathsep.join([*programs, *map(str, self.brought.glob("*/bin"))]),
-            "PYTHONPATH": os.pathsep.join([startup, str(self.tools.packages)]),
-            "FUSEDOPS_WORK": str(self.folder),
-            "TORCH_EXTENSIONS_DIR": str(self.folder / "extensions"),
-            "TMPDIR": str(self.folder),
+            **{"TORCH_CUDA_ARCH_LIST": ";".join(listed), "MAX_JOBS": self.jobs()},
+            "Torch_DIR": str(self.home.folder / "torch" / "share" / "cmake" / "Torch"),
+            **{WORK: str(self.folder), "TORCH_EXTENSIONS_DIR": str(self.folder / "extensions")},
+            **self.own_variables,
         }
+
+    def _write_settings(self) -> None:
+        for_python: dict[str, Any] = {
+            "machine_code": self.build.machine_code,
+            "cures": list(filter(cures.is_on, cures.CURES)),
+            "backend": self.requirements.backend,
+            "earlier_wheel": self.earlier_wheel and str(self.earlier_wheel),
+            "script_arguments": self.script_arguments,
+        }
+        (self.folder / "python.json").write_text(json.dumps(for_python), encoding="utf-8")
+        (self.folder / context.BUILD_FILE).write_text(json.dumps(self.build._asdict()), encoding="utf-8")
 
     def shown(self, text: str) -> str:
         for copy, original in self.origins.items():
             text = text.replace(copy, original)
         return text
 
-    def happened(self, kind: str) -> list[str]:
-        return list(dict.fromkeys(text for event, text in self.events if event == kind))
+    def happened(self, wanted: Event) -> list[str]:
+        return list(dict.fromkeys(text for event, text in self.events if event is wanted))
 
-    def cuda_files(self, event: str) -> set[str]:
-        return {file for file in self.happened(event) if file.endswith(".cu")}
-
-    def tell(self, kind: str, text: str) -> None:
-        if (kind, text) not in self.events and kind in ("compiling", "cure"):
-            print(f"    {kind} {os.path.basename(text)}" if kind == "compiling" else f"    cure: {text}", flush=True)
-        self.events.append((kind, text))
+    def cure(self, name: str, detail: str = "") -> bool:
+        """As `cures.use`, for this process."""
+        return cures.use(name, detail, progress.Progress(self._said).show)
 
     def _follow(self, process: subprocess.Popen[bytes], skip: int) -> None:
-        started = spoke = time.monotonic()
-        with (self.folder / "events").open("rb") as events:
-            events.seek(skip)
+        shown = progress.Progress(self._said)
+        with (self.folder / "events").open("rb") as lines:
+            lines.seek(skip)
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.2)
-                finished = process.returncode is not None
-                for line in events.readlines():
-                    self.tell(*json.loads(line))
-                    spoke = time.monotonic()
-                if finished:
+                    progress.wait(process, 0.1)
+                has_ended = process.returncode is not None
+                for value, text in map(json.loads, lines.readlines()):
+                    self.events.append((Event(value), text))
+                    shown.show(Event(value), text)
+                if has_ended:
                     return
-                if time.monotonic() - spoke > _QUIET_SECONDS:
-                    spoke = time.monotonic()
-                    print(f"    still working, after {spoke - started:.0f} s", flush=True)
+                shown.tick()
 
     def run(self, *command: str | Path, env: Mapping[str, str] | None = None, cwd: str | Path | None = None) -> None:
-        """With the build's variables, unless `env` is given. A failure is explained from the log."""
+        """With the build's variables, unless `env` is given. A failure is explained from the output."""
         words, skip = list(map(str, command)), (self.folder / "events").stat().st_size
-        with self.log.open("ab") as log:
-            log.write(os.fsencode(f"\n$ {' '.join(map(shlex.quote, words))}\n"))
-            log.flush()
-            self._output_start = log.tell()
+        self._write_settings()
+        with self.output[0].open("wb") as stdout, self.output[1].open("wb") as stderr:
+            variables = self._variables() if env is None else env
             process = subprocess.Popen(
-                words,
-                env=self.build_variables() if env is None else env,
-                cwd=cwd or self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                words, env=variables, cwd=cwd or self.folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
             )
-            try:
-                self._follow(process, skip)
-            finally:
-                if process.returncode is None:  # Ctrl+C may have come to us alone. ninja stops its compilers on it.
-                    process.send_signal(signal.SIGINT)
-                    process.wait()
+            self._follow(process, skip)
+        self.add_to_log(f"$ {' '.join(map(shlex.quote, words))}\n{self.printed()}")
         if process.returncode:
-            raise self.failure()
+            raise self.failure(self.printed())
 
-    def failure(self) -> BuildError:
-        """Explains what the last command printed."""
-        output = self.log.read_bytes()[self._output_start :].decode(errors="replace")
-        return failures.explain(self.name, self.shown(output), self.log, self.happened("missing submodule"))
+    def printed(self) -> str:
+        return "\n".join(os.fsdecode(file.read_bytes()) for file in self.output)
+
+    def add_to_log(self, text: str) -> None:
+        with self.log.open("ab") as log:
+            log.write(os.fsencode(f"{text}\n"))
+
+    def failure(self, output: str) -> BuildError:
+        asked_about_gpu = any(text.startswith("gpu-questions") for text in self.happened(Event.CURE))
+        facts = failures.Facts(self.missing_submodules, self.build.machine_code, self.wanted.is_guess, asked_about_gpu)
+        return failures.explain(self.name, self.shown(output), self.log, facts)
 
 
 @contextlib.contextmanager
-def opened(name: str, target: Environment, wanted: Architectures) -> Iterator[Workshop]:
+def opened(name: str, home: Home, wanted: Wanted) -> Iterator[Workshop]:
     """The log is kept only if the build fails."""
-    home = cache.cache_root() / "work"
-    home.mkdir(parents=True, exist_ok=True)
-    scratch = tempfile.TemporaryDirectory(prefix="build-", dir=home)
+    work = cache.cache_root() / "work"
+    work.mkdir(parents=True, exist_ok=True)
+    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="build-", dir=work)))
     try:
-        workshop = Workshop(Path(os.path.realpath(scratch.name)), name, target, wanted)
+        workshop = Workshop(folder, name, home, wanted)
         yield workshop
         with contextlib.suppress(FileNotFoundError):
             workshop.log.unlink()
     finally:
-        with contextlib.suppress(OSError):  # After Ctrl+C, a compiler may still be writing there.
-            scratch.cleanup()
+        shutil.rmtree(folder, ignore_errors=True)  # After Ctrl+C, a compiler may still be writing there.
+        storage.trim()

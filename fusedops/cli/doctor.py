@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from fusedops.cli._output import show
-from fusedops.diagnosis import cures, facts, faults
+from fusedops.diagnosis import cures, facts, faults, modules
 from fusedops.prebuilt import installed
 
 
@@ -21,6 +21,8 @@ def _examine() -> dict[str, Any]:
         report["ops"] = trials.run()
     if not found:  # Otherwise these are only that fault's symptoms.
         found = faults.from_trials(report)
+    if "error" not in report["torch"]:
+        found += modules.find(report)
     return {**report, "faults": [fault._asdict() for fault in found]}
 
 
@@ -38,7 +40,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         *(("GPU", f"{gpu['name']} ({gpu['capability']})") for gpu in (driver["gpus"] if driver else ())),
         ("torch", torch.get("error") or f"{torch['version']} for {backend}"),
         ("Drop-in", ", ".join(active) or "off; use `fusedops run` or `fusedops enable`"),
-        ("Built", f"{', '.join(built) or 'none'}; `fusedops build DIR --install` builds any other CUDA extension"),
+        ("Built", f"{', '.join(built) or 'none'}; `fusedops install` builds any other CUDA extension"),
         *(
             ("ok" if row["ok"] else "FAILED", "{op} in {dtype}, {size}, on {device}: {detail}".format(**row))
             for row in report["ops"]

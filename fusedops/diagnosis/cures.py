@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Sequence
 from fusedops import __version__
 from fusedops._settings import DEBIAN_MIRROR
 from fusedops._versions import parse_version
+from fusedops.prebuilt.binaries import runs_on
 from fusedops.toolchain import architectures
 from fusedops.toolchain.lines import LINES, Line
 
@@ -39,14 +40,6 @@ _TORCH_BUILDS = (
     _TorchBuild("torch==2.0.1", 11, (8, 11), (5.0, 9.0)),
     _TorchBuild("torch==1.13.1", 11, (7, 10), (5.0, 8.9)),
 )
-
-
-def runs_on(capability: str, machine_code: Sequence[str], ptx: Sequence[str]) -> bool:
-    """Machine code serves later minors of its major, except on a Jetson. PTX serves everything later."""
-    gpu = parse_version(capability)
-    native = any(code[0] == gpu[0] and code <= gpu for code in map(parse_version, machine_code))
-    native = capability in machine_code if capability in _JETSON_GPUS else native
-    return native or any(parse_version(code) <= gpu for code in ptx)
 
 
 def _gpus(facts: dict[str, Any]) -> list[str]:

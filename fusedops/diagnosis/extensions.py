@@ -13,7 +13,7 @@ from fusedops.dropin.sources import find_extension
 from fusedops.prebuilt import installed
 
 _BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
-_TORCH_LOADERS = ("load", "load_inline")
+_TORCH_LOADERS = ("load", "load_inline", "_jit_compile")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
 
 

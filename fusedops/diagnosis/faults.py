@@ -7,7 +7,7 @@ from typing import Any, Iterator, NamedTuple
 
 from fusedops._versions import parse_version
 from fusedops.diagnosis import cures
-from fusedops.diagnosis.cures import runs_on
+from fusedops.prebuilt.binaries import runs_on
 
 
 class Fault(NamedTuple):

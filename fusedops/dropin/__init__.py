@@ -42,6 +42,7 @@ _answer_deepspeed = _Deferred("apex_modules", "answer_deepspeed")
 _mend_apex_norms = _Deferred("apex_modules", "mend_norms")
 _keep_fairseq_adam = _Deferred("apex_package", "keep_fairseq_adam")
 _watch_classes = _Deferred("acceleration", "watch_classes")
+_watch_modules = _Deferred("misfits", "watch")
 _start_repairs = _Deferred("repairs", "start")
 
 APEX_MODULES = (
@@ -112,6 +113,7 @@ def install_hooks() -> None:
     imports.before("torch", _notice_program)
     imports.after("torch", _notice_checkpoints)
     imports.after("torch", _watch_classes)
+    imports.after("torch", _watch_modules)
 
 
 def pass_to_children() -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from fusedops._settings import repairs_switched_off
+from fusedops._settings import NO_REPAIRS, switched_off
 from fusedops.dropin import imports
 
 TYPE_CHECKING = False
@@ -41,7 +41,7 @@ _METADATA = "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: fusedops,
 
 
 def is_on() -> bool:
-    return not {"apex", "all"} & set(repairs_switched_off())
+    return not {"apex", "all"} & set(switched_off(NO_REPAIRS))
 
 
 def is_ours(spec: ModuleSpec | None) -> bool:

@@ -113,6 +113,16 @@ def patch_torch_loader(module: ModuleType) -> None:
         given = {**dict(zip(["name", second, *later], args)), **kwargs}
         return _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
 
+    def answer_inner(loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Some libraries call it themselves, and find out from a TypeError which arguments it has."""
+        try:
+            given = inspect.signature(loader).bind(*args, **kwargs).arguments
+        except TypeError:
+            return None
+        is_torchs_own_call = sys._getframe(2).f_globals is vars(module)
+        return None if is_torchs_own_call else _serve(given["name"], given["sources"], arguments=given)
+
+    _wrap(module, "_jit_compile", functools.partial(answer_inner, vars(module).get("_jit_compile")))
     for name, second in (("load", "sources"), ("load_inline", "cpp_sources")):
         _wrap(module, name, functools.partial(answer, vars(module).get(name), second), _after_failed_build)
     if vars(module).get("CUDA_HOME", "") is None:

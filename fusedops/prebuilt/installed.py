@@ -15,7 +15,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any, Iterator
 
-from fusedops.prebuilt import Offer, Refusal, Request, keys
+from fusedops.prebuilt import Offer, Refusal, Request, binaries, keys
 
 FOLDER, RECORD, FORMAT = "fusedops_built", "record.json", 1
 ON_DEMAND = "FUSEDOPS_BUILD"  # Names the folder into which `fusedops run --build` unpacks what it builds.
@@ -29,19 +29,9 @@ def folders(name: str = "*") -> list[Path]:
 
 
 def _runs_here(record: dict[str, Any], torch: Any) -> bool:
-    """Machine code runs on later GPUs of its own generation, and PTX on every later one."""
-
-    def numbers(capability: str) -> tuple[int, ...]:
-        return tuple(map(int, capability.rstrip("af").split(".")))
-
-    def runs_on(gpu: tuple[int, ...]) -> bool:
-        machine_code = [numbers(capability) for capability in record["machine_code"]]
-        return any(code[0] == gpu[0] and code <= gpu for code in machine_code) or any(
-            numbers(capability) <= gpu for capability in record["ptx"]
-        )
-
     count = torch.cuda.device_count() if record["machine_code"] and torch.cuda.is_available() else 0
-    return not count or any(runs_on(torch.cuda.get_device_capability(index)) for index in range(count))
+    gpus = ["{}.{}".format(*torch.cuda.get_device_capability(index)) for index in range(count)]
+    return not gpus or any(binaries.runs_on(gpu, record["machine_code"], record["ptx"]) for gpu in gpus)
 
 
 def _differences(record: dict[str, Any], request: Request) -> Iterator[str]:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Mapping
 
+ODD = re.compile(r"[^\w@%+=,./-]")  # nvcc and ninja pass a path with such a character through a shell, unquoted.
+
 
 @contextmanager
 def step(title: str) -> Iterator[None]:

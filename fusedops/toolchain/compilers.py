@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePath
 
 from fusedops.toolchain import cache, conda, debian, toolkit
-from fusedops.toolchain.commands import quoted
+from fusedops.toolchain.commands import ODD, quoted
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import LINES, Line
 from fusedops.toolchain.targets import Target
@@ -51,16 +51,20 @@ def _is_installed(line: Line) -> bool:
         return False
 
 
-def prepare(target: Target) -> dict[str, str]:
-    """Get the toolchain of a Linux target onto this machine, and return the build's variables."""
-    if re.search(r"[^\w@%+=,./-]", str(cache.cache_root())):
+def check_cache_path() -> None:
+    if ODD.search(str(cache.cache_root())):
         raise BuildError(
             f"the cache is {cache.cache_root()}, and nvcc cannot run from a path with spaces or punctuation.",
             "set FUSEDOPS_CACHE to a plainer folder.",
         )
+
+
+def prepare(target: Target) -> dict[str, str]:
+    """Get the toolchain of a Linux target onto this machine, and return the build's variables."""
+    check_cache_path()
     home = {}
     if not target.line.nvcc_package and not _is_installed(target.line):
-        home["CUDA_HOME"] = str(cache.cached("cuda-11.8", debian.PACKAGES, debian.install_cuda))
+        home["CUDA_HOME"] = str(debian.cuda_home())
     prefix = cache.cached(f"toolchain-{target.line.name}", specs(target), lambda folder: install(folder, specs(target)))
     return {**variables(target, prefix), **home}
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from fusedops.toolchain import conda
+from fusedops.toolchain import conda, conda_settings
 from fusedops.toolchain.cache import cached
 from fusedops.toolchain.commands import run
 
@@ -23,12 +22,10 @@ def _on_path(oldest: tuple[int, int]) -> str | None:
     return None
 
 
-def _conda() -> str | None:
-    return os.environ.get("CONDA_EXE") or next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-
-
 def can_provide() -> bool:
-    return bool(sys.version_info >= conda.RATTLER_NEEDS or _conda() or _on_path(conda.RATTLER_NEEDS))
+    return bool(
+        sys.version_info >= conda.RATTLER_NEEDS or conda_settings.users_program() or _on_path(conda.RATTLER_NEEDS)
+    )
 
 
 def provide() -> str | None:
@@ -41,7 +38,7 @@ def provide() -> str | None:
     def make(prefix: Path) -> None:
         helper = sys.executable if sys.version_info >= conda.RATTLER_NEEDS else _on_path(conda.RATTLER_NEEDS)
         if helper is None:
-            run(str(_conda()), "create", "-y", "-p", prefix, "-c", "conda-forge", *specs)
+            run(str(conda_settings.users_program()), "create", "-y", "-p", prefix, "-c", "conda-forge", *specs)
         else:
             conda.install_packages(prefix, specs, helper)
 

@@ -1,44 +1,24 @@
-"""Builds small extensions of our own, one of each kind, against the torch that runs the tests.
-
-They include as little of torch as they can, since torch/extension.h takes a minute to compile.
-"""
+"""`fusedops build`, on one small extension of each kind."""
 
 import hashlib
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import uuid
 import zipfile
 
 import pytest
 import torch
 
 from fusedops.toolchain import cache
-from tests import repositories
+from tests.builder import samples
+from tests.builder.samples import ANSWER, KERNEL, LOADER, MODULE, ODD_NAME, PLAIN, SOURCES
 from tests.helpers import RUN, TORCHRUN, output_of, python
 
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.skipif(int((torch.version.cuda or "0").split(".")[0]) < 12, reason="needs torch for CUDA 12 or later"),
-]
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("buildable")]
 
-MODULE = r"""
-#include <Python.h>
-int answer();
-static PyObject* call(PyObject*, PyObject*) { return PyLong_FromLong(answer()); }
-static PyMethodDef methods[] = {{"answer", call, METH_NOARGS, nullptr}, {}};
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "module", nullptr, -1, methods};
-#define JOIN(a, b) a##b
-#define INIT(name) JOIN(PyInit_, name)
-PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
-"""
-KERNEL = """
-#include "value.h"
-inline __host__ __device__ float lerp(float a, float b, float t) { return a + t * (b - a); }
-__global__ void fill(int* to) { *to = VALUE; }
-int answer() { return lerp(0.f, 2.f * VALUE, 0.5f); }
-"""
-SOURCES = {"src/module.cpp": MODULE, "src/kernel.cu": KERNEL, "src/value.h": "#define VALUE 42\n"}
 OLD_THRUST = """
 #include <thrust/functional.h>
 struct Half : thrust::unary_function<int, float> {};
@@ -169,21 +149,25 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension
 extension = CppExtension("thing", ["src/plain.cpp"])
 setup(name="thing", packages=[], ext_modules=[extension], cmdclass={"build_ext": BuildExtension})
 """
-PLAIN = MODULE + "int answer() { return 7; }\n"
-LOADER = """
-import os
-from torch.utils.cpp_extension import load
+CAUTIOUS = """
+import inspect, os, subprocess
+from torch.utils.cpp_extension import CUDA_HOME, _jit_compile
 
-def get():
-    here = os.path.dirname(__file__)
-    return load("loaded", [os.path.join(here, "src", name) for name in ("module.cpp", "kernel.cu")])
+assert b"release" in subprocess.check_output([os.path.join(CUDA_HOME, "bin", "nvcc"), "-V"])
+others = dict.fromkeys(list(inspect.signature(_jit_compile).parameters)[2:])
+others.update(is_python_module=True, is_standalone=False)
+print(_jit_compile("cautious", ["src/module.cpp", "src/kernel.cu"], **others).answer())
 """
+ASKS_EACH_GPU = """
+if any(torch.cuda.get_device_capability(index) >= (8, 9) for index in range(torch.cuda.device_count())):
+    flags = {"cxx": [], "nvcc": ["-arch=sm_90a" if torch.version.cuda >= "12" else "-arch=sm_90"]}
+    extensions.append(CUDAExtension("thing.late", ["src/plain.cpp", "src/late.cu"], extra_compile_args=flags))
+setup("""
 INLINE = f"""
 from torch.utils.cpp_extension import load_inline
 module = load_inline("inlined", {PLAIN!r}, no_implicit_headers=True)
 print("inlined", module.answer())
 """
-ODD_NAME = """it's "a" $(folder)"""
 
 
 def build(target, *options):
@@ -202,7 +186,7 @@ def install(wheels, site):
 
 def test_a_setup_py_of_2019(tmp_path):
     files = {**SOURCES, "src/old.cpp": OLD_CODE, "src/plain.cpp": PLAIN, "setup.py": SETUP, "thing/__init__.py": ""}
-    root = repositories.write(tmp_path / ODD_NAME, {**files, "src/kernel.cu": OLD_THRUST + KERNEL})
+    root = samples.write(tmp_path / ODD_NAME, {**files, "src/kernel.cu": OLD_THRUST + KERNEL})
     before, result = contents(root), build(root)
     assert result.returncode == 0, result.stdout + result.stderr
     assert contents(root) == before
@@ -228,7 +212,7 @@ def test_a_setup_py_of_2019(tmp_path):
 
 
 def test_what_only_the_build_needs_is_brought(tmp_path):
-    result = build(repositories.write(tmp_path / "repository", DEMANDING))
+    result = build(samples.write(tmp_path / "repository", DEMANDING))
     assert result.returncode == 0, result.stdout + result.stderr
     for cure in ("brought pybind11", "set THING_FORCE_BUILD=TRUE", "C files as C", "relative include", "thing-2.5-"):
         assert cure in result.stdout
@@ -241,11 +225,11 @@ def test_what_only_the_build_needs_is_brought(tmp_path):
 
 def test_setup_scripts_of_other_names_and_a_switch_of_their_own(tmp_path):
     scripts = {"setup_cpu.py": WITHOUT_CUDA, "setup_cuda.py": WITH_A_SWITCH, "setup.py": "raise SystemExit"}
-    root = repositories.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **scripts})
+    root = samples.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **scripts})
     before, result = contents(root), build(root)
     assert result.returncode == 0, result.stdout + result.stderr
     assert contents(root) == before
-    for said in ("ran setup_cuda.py as its setup.py", "set THING_EXT=True", "setup_cpu.py both give thing-"):
+    for said in ("running setup_cuda.py as its setup.py", "set THING_EXT=True", "setup_cpu.py both build thing-"):
         assert said in result.stdout
     assert build(root / "setup_cpu.py", "--out", tmp_path / "chosen").returncode == 0
     for folder, answer in (("wheelhouse", "42"), ("chosen", "7")):
@@ -254,7 +238,7 @@ def test_setup_scripts_of_other_names_and_a_switch_of_their_own(tmp_path):
 
 
 def test_a_project_that_builds_with_cmake(tmp_path):
-    result = build(repositories.write(tmp_path / "repository", {**SOURCES, **WITH_CMAKE}))
+    result = build(samples.write(tmp_path / "repository", {**SOURCES, **WITH_CMAKE}))
     assert result.returncode == 0, result.stdout + result.stderr
     assert sorted(re.findall(r"compiling (\S+)", result.stdout)) == ["kernel.cu", "module.cpp"]
     variables = install((tmp_path / "wheelhouse").iterdir(), tmp_path / "site")
@@ -263,7 +247,7 @@ def test_a_project_that_builds_with_cmake(tmp_path):
 
 def test_extensions_that_are_compiled_at_import(tmp_path):
     files = {**SOURCES, "loader.py": LOADER, "the_same.py": LOADER, "inline.py": INLINE}
-    root = repositories.write(tmp_path / "repository", files)
+    root = samples.write(tmp_path / "repository", files)
     result = build(root, "--out", "made")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("compiling kernel.cu") == 1
@@ -284,13 +268,58 @@ def test_extensions_that_are_compiled_at_import(tmp_path):
 
 
 def test_run_builds_what_is_missing_once_for_all_ranks(tmp_path):
-    value = int(hashlib.sha256(bytes(tmp_path)).hexdigest()[:6], 16) ^ id(tmp_path) % 99991  # Not in the cache yet.
+    value = uuid.uuid4().int % 9999991  # Not in the cache yet.
     files = {**SOURCES, "src/value.h": f"#define VALUE {value}\n", "loader.py": LOADER}
-    root = repositories.write(tmp_path / ODD_NAME, {**files, "main.py": "import loader; print(loader.get().answer())"})
+    root = samples.write(tmp_path / ODD_NAME, {**files, "main.py": "import loader; print(loader.get().answer())"})
     for builds in (1, 0):
         result = python(*RUN, "--build", *TORCHRUN, "main.py", cwd=root, TORCH_CUDA_ARCH_LIST="8.0+PTX")
         assert result.stdout.count(str(value)) == 2, result.stderr
         assert result.stderr.count("==> Building loaded") == builds
+
+
+def test_a_library_that_looks_for_nvcc_and_calls_torchs_inner_loader(tmp_path):
+    value = uuid.uuid4().int % 99991  # Not in the cache yet.
+    root = samples.write(
+        tmp_path / "repository", {**SOURCES, "src/value.h": f"#define VALUE {value}", "main.py": CAUTIOUS}
+    )
+    assert output_of(*RUN, "--build", "main.py", cwd=root).endswith(str(value))
+    assert "cautious" in python("-m", "fusedops", "scan", root).stdout
+
+
+def test_setup_py_sees_each_wanted_gpu(tmp_path):
+    setup = samples.setup_py(options='extra_compile_args={"cxx": [], "nvcc": []}').replace("\nsetup(", ASKS_EACH_GPU)
+    files = {"setup.py": setup, "src/late.cu": '__global__ void late() { asm("fence.proxy.async;"); }'}
+    others = {"other/setup.py": "raise SystemExit(CUDAExtension)", "c/setup.py": "setup(ext_modules=[Extension()])"}
+    root = samples.thing(tmp_path / "repository", {**files, **others, "src/plain.cpp": PLAIN})
+    result = build(root / "setup.py", "--out", tmp_path / "made")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "built late.cu only for 9.0" in result.stdout
+    variables = install((tmp_path / "made").iterdir(), tmp_path / "site")
+    assert output_of("-c", f"{ANSWER}; import thing.late; print(thing.late.answer())", **variables).split() == [
+        "42",
+        "7",
+    ]
+    assert f"Leaving {root}/c/setup.py out: it does not build with torch" in build(root).stdout
+
+
+def test_an_sdist(tmp_path):
+    root = samples.thing(tmp_path / "thing-1.0")
+    archive = shutil.make_archive(str(root), "gztar", tmp_path, root.name)
+    for compiles in (True, False):
+        result = python("-m", "fusedops", "build", archive, cwd=tmp_path, CCACHE_DISABLE=1)
+        assert (result.returncode, "compiling" in result.stdout) == (0, compiles), result.stdout + result.stderr
+    assert output_of("-c", ANSWER, **install((tmp_path / "wheelhouse").iterdir(), tmp_path / "site")) == "42"
+
+
+def test_advice_about_gpus_that_works(tmp_path, monkeypatch):
+    refuses = 'assert torch.cuda.get_device_capability() >= (8, 0), "It needs Ampere."'
+    root = samples.thing(tmp_path / "repository", before=refuses)
+    assert (
+        "set TORCH_CUDA_ARCH_LIST or --arch to some of" in python("-m", "fusedops", "build", root, "--arch=2.0").stderr
+    )
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    if not torch.cuda.is_available():
+        assert "Name others with --arch" in python("-m", "fusedops", "build", root, cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize(
@@ -315,7 +344,7 @@ def test_run_builds_what_is_missing_once_for_all_ranks(tmp_path):
     ids=["a compiler error", "it does not load", "no CUDA code", "an error that setup.py hides"],
 )
 def test_a_failure_is_explained_and_leaves_no_wheel(tmp_path, files, message):
-    root = repositories.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **files})
+    root = samples.write(tmp_path / "repository", {**SOURCES, "src/plain.cpp": PLAIN, **files})
     result = build(root)
     assert result.returncode == 1
     assert message in result.stderr
@@ -324,7 +353,7 @@ def test_a_failure_is_explained_and_leaves_no_wheel(tmp_path, files, message):
 
 
 def test_ctrl_c_leaves_the_cache_sound(tmp_path):
-    root = repositories.write(tmp_path / "repository", {**SOURCES, "loader.py": LOADER})
+    root = samples.write(tmp_path / "repository", {**SOURCES, "loader.py": LOADER})
     # A shell's background job ignores SIGINT, and its children inherit that.
     start = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     start += "runpy.run_module('fusedops', run_name='__main__')"

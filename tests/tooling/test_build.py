@@ -2,16 +2,16 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from buildsys import ROOT, found_torch, objects, version
+from buildsys import ROOT, found_torch, version
 from ci import environments
 from fusedops.toolchain import cache, compilers, conda, debian, targets, toolkit
 from fusedops.toolchain.errors import BuildError
@@ -148,14 +148,14 @@ def test_debians_package_is_checked_and_laid_out_as_a_toolkit(tmp_path, monkeypa
     repositories.write(tmp_path / "data", {"usr/include/crt/x.h": "x", "usr/bin/ptxas": "", "usr/bin/other": ""})
     repositories.write(tmp_path, {"debian-binary": "odd"})
     subprocess.run(["tar", "cJf", "../data.tar.xz", "."], cwd=tmp_path / "data", check=True)
-    package = tmp_path / debian._FILE.format("tiny")
+    package = tmp_path / "pool/tiny.deb"
     package.parent.mkdir(parents=True)
     subprocess.run(["ar", "r", package, "debian-binary", "data.tar.xz"], cwd=tmp_path, check=True)
     monkeypatch.setenv("FUSEDOPS_DEBIAN_MIRROR", tmp_path.as_uri() + "/")
-    monkeypatch.setattr(debian, "PACKAGES", {"tiny": "0" * 64})
+    monkeypatch.setattr(debian, "PACKAGES", {"pool/tiny.deb": "0" * 64})
     with pytest.raises(BuildError, match="expected checksum"):
         debian.install_cuda(tmp_path / "refused")
-    debian.PACKAGES["tiny"] = hashlib.sha256(package.read_bytes()).hexdigest()
+    debian.PACKAGES["pool/tiny.deb"] = hashlib.sha256(package.read_bytes()).hexdigest()
     debian.install_cuda(tmp_path / "cuda")
     files = sorted(str(path.relative_to(tmp_path / "cuda")) for path in tmp_path.glob("cuda/**/*") if path.is_file())
     assert files == ["bin/nvcc.profile", "bin/ptxas", "include/crt/x.h"]
@@ -178,6 +178,7 @@ def test_a_failed_download_is_tried_three_times(tmp_path, monkeypatch):
 
     monkeypatch.setattr(conda, "cached", lambda *_: tmp_path)
     monkeypatch.setattr(conda, "run", failing)
+    monkeypatch.setattr(conda, "_settings", lambda _: {})
     with pytest.raises(SystemExit, match="no network"):
         conda.install_packages(tmp_path / "prefix", ["gxx"])
     assert len(attempts) == 3
@@ -197,24 +198,23 @@ def test_an_interrupted_setup_starts_again(tmp_path, monkeypatch):
     assert cache.cached("tool", 1, interrupted) == folder
 
 
-def test_an_edit_recompiles_only_the_files_that_it_reaches(checkout, tmp_path, monkeypatch):
-    def compile_all(sources):
-        compiled.extend(Path(name).name for name in sources)
-        return sources  # Any file will do as the object.
+def test_an_edit_recompiles_only_the_files_that_it_reaches(checkout, pinned, tmp_path):
+    def compiled():
+        log.write_text("")
+        variables = {"FUSEDOPS_OBJECTS": tmp_path / "objects", "CCACHE_STATSLOG": log, "TORCH_CUDA_ARCH_LIST": "8.0"}
+        output_of("setup.py", "build_ext", cwd=checkout, **variables)
+        return sorted(re.findall(r"(?m)^# .*/(.+)\ncache_miss", log.read_text()))
 
-    def rebuilt_after_editing(name):
-        with (checkout / name).open("a") as file:
-            file.write("\n")
-        compiled.clear()
-        assert len(objects.caching(compile_all, checkout / "csrc", "flags")(sources)) == len(sources)
-        return compiled
-
-    monkeypatch.setenv("FUSEDOPS_OBJECTS", str(tmp_path / "objects"))
-    compiled, sources = [], sorted(map(str, checkout.glob("csrc/*/*.cu")))
-    assert len(rebuilt_after_editing("README.md")) == len(sources)
-    assert rebuilt_after_editing("fusedops/nn.py") == []
-    assert rebuilt_after_editing("csrc/upfirdn2d/planar.cu") == ["planar.cu"]
-    assert rebuilt_after_editing("csrc/layer_norm/rows.cuh") == ["backward.cu", "forward.cu"]
+    log = tmp_path / "log"
+    for source in [*checkout.glob("csrc/*/*.cu"), *checkout.glob("csrc/**/*.cpp")]:
+        source.unlink()
+    (checkout / "csrc/platform/one.cu").write_text('#include "platform/one.cuh"\n__global__ void one() { edited(); }')
+    (checkout / "csrc/platform/two.cu").write_text("__global__ void two() {}")
+    for code in ("", "__syncthreads();"):  # The host's preprocessor does not see that edit.
+        header = f"__device__ void edited() {{\n#ifdef __CUDA_ARCH__\n{code}\n#endif\n}}"
+        (checkout / "csrc/platform/one.cuh").write_text(header)
+        assert compiled() == (["one.cu"] if code else ["one.cu", "two.cu"])
+    assert compiled() == []
 
 
 def test_a_development_build_has_a_version_that_no_release_accepts(monkeypatch):

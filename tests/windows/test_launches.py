@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from buildsys import ROOT, objects
+from buildsys import OBJECTS, ROOT
 from ci import device_code
 from ci.windows import convert, tools, wine
 from fusedops import _build_info
-from fusedops.toolchain import cache, compilers, targets
+from fusedops.toolchain import ccache, compilers, targets
 from fusedops.toolchain.lines import LINES
 from tests.helpers import output_of
 from tests.windows import padding
@@ -30,8 +30,9 @@ def modules(tmp_path_factory):
     variables = compilers.prepare(targets.native_target(line))
     subprocess.run([variables["CXX"], "-fPIC", "-c", HERE / "recorder.cpp"], cwd=folder, check=True)
     subprocess.run(["ar", "r", "libcudart_static.a", "recorder.o"], cwd=folder, check=True)
-    variables.update({"LDFLAGS": f"-L{folder}", objects.VARIABLE: cache.cache_root() / "objects"})
-    output_of("setup.py", "build_ext", "--build-lib", folder, "--build-temp", folder / "temp", cwd=ROOT, **variables)
+    variables.update({"LDFLAGS": f"-L{folder}", OBJECTS: ccache.objects_folder()})
+    sources = shutil.copytree(ROOT, folder / "sources", ignore=shutil.ignore_patterns(".*", "build", "wheelhouse"))
+    output_of("setup.py", "build_ext", "--build-lib", folder, cwd=sources, **variables)
     command = [tools.gnu("gcc"), "-shared", "-static", "-fno-exceptions", HERE / "recorder.cpp", "-o", convert.RUNTIME]
     subprocess.run(command, cwd=folder, check=True)
     return folder / "fusedops/_C.abi3.so", Path(shutil.copy(WINDOWS / "Lib/site-packages/fusedops/_C.pyd", folder))

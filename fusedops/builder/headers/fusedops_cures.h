@@ -3,6 +3,7 @@
 #pragma once
 #ifdef __cplusplus
 
+#ifndef FUSEDOPS_NO_STD_HEADERS
 // Standard headers that others used to bring in.
 #include <cassert>
 #include <cfloat>
@@ -11,7 +12,9 @@
 #include <cstdio>
 #include <limits>
 #include <stdexcept>
+#endif
 
+#ifndef FUSEDOPS_NO_OLD_MACROS
 #define AT_CHECK TORCH_CHECK
 #define CHECK_EQ TORCH_CHECK_EQ
 #define CHECK_NE TORCH_CHECK_NE
@@ -19,7 +22,9 @@
 #define CHECK_LT TORCH_CHECK_LT
 #define CHECK_GE TORCH_CHECK_GE
 #define CHECK_GT TORCH_CHECK_GT
+#endif
 
+#if !defined(FUSEDOPS_NO_DISPATCH) && __cplusplus >= 201103L
 // AT_DISPATCH_*(x.type(), ...) passes its first argument to this function.
 namespace detail {
 template <class Type>
@@ -27,8 +32,9 @@ inline auto scalar_type(const Type& type) -> decltype(type.scalarType()) {
   return type.scalarType();
 }
 }  // namespace detail
+#endif
 
-#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ >= 13
+#if !defined(FUSEDOPS_NO_THRUST_FUNCTORS) && defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ >= 13
 // Thrust has dropped its functors' base classes. With a using-directive, a project's own replacements come first.
 namespace fusedops_old_thrust {
 template <class Argument, class Result>

@@ -2,54 +2,61 @@
 
 from __future__ import annotations
 
-import importlib.machinery
+import contextlib
+import importlib
 import json
 import os
-import re
+import runpy
+import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 _WORK = Path(os.environ["FUSEDOPS_WORK"])
-_USES_CUDA = re.compile(r"(?m)^(?!\s*(from |import |#)).*\b(CUDAExtension\b|(LANGUAGES|enable_language)\b.*\bCUDA\b)")
-# A project's own switch, such as getenv("THING_FORCE_BUILD", "FALSE") == "TRUE", with the value that turns it on.
-# Without the switch the project downloads a wheel, or leaves its CUDA code out.
-_SWITCH = re.compile(r"""(?i)["'](\w+_FORCE_(?:BUILD|CUDA))["'][^()]*\)\s*==\s*["'](1|true|on|yes)["']""")
-
-# A variable that may turn the extension on, and the line after it, which often has the value that does so.
-_MAYBE_SWITCH = re.compile(
-    r"""(?:getenv|environ\.get)\(\s*["'](\w+_(?:EXT|EXTENSIONS?|OPS|CUDA))["'](?=(.*\n?.*))""",
-)
-_TURNS_OFF = re.compile(r"(^|_)(NO|SKIP|DISABLE|WITHOUT)_")
-_COMPARED = re.compile(r"""(?i)[=!]=\s*["'](1|true|on|yes)["']""")
+_SETTINGS = json.loads((_WORK / "python.json").read_text(encoding="utf-8"))
+_ARGUMENTS = "FUSEDOPS_SETUP_ARGUMENTS"
 
 
-def _report(kind: str, text: str = "") -> None:
+def _report(event: str, text: str = "") -> None:
     with (_WORK / "events").open("a", encoding="utf-8") as events:
-        events.write(json.dumps([kind, text]) + "\n")
+        events.write(json.dumps([event, text]) + "\n")
 
 
 def _pretend(torch: Any) -> None:
-    wanted = json.loads((_WORK / "settings.json").read_text(encoding="utf-8"))["machine_code"]
-    major, minor = map(int, wanted[0].rstrip("af").split("."))  # The oldest GPU decides what the code may use.
-    gpu = types.SimpleNamespace(name="GPU", major=major, minor=minor, total_memory=1 << 34, multi_processor_count=64)
+    """The machine has one of each wanted GPU. The oldest is the current one, and so decides what the code may use."""
+    codes = _SETTINGS["machine_code"]
+    capabilities = [tuple(map(int, code.rstrip("af").split("."))) for code in codes]
 
-    def answer(name: str, value: Any) -> None:
+    def capability(device: Any = None) -> tuple[int, ...]:
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        return capabilities[index or 0]
+
+    def properties(device: Any = None) -> Any:
+        major, minor = capability(device)
+        return types.SimpleNamespace(
+            name="GPU", major=major, minor=minor, total_memory=1 << 34, multi_processor_count=64
+        )
+
+    def answer(name: str, pretended: Callable[..., Any]) -> None:
         real = getattr(torch.cuda, name)
 
         def function(*arguments: Any, **options: Any) -> Any:
             if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch":
                 return real(*arguments, **options)
-            _report("cure", "answered its questions about the GPU as the target machine would")
-            return value
+            _report("cure", "gpu-questions")
+            return pretended(*arguments, **options)
 
         setattr(torch.cuda, name, function)
 
-    answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_name": gpu.name}
-    answers.update(get_device_capability=(major, minor), get_device_properties=gpu)
-    for name, value in {**answers, "get_arch_list": [f"sm_{word.replace('.', '')}" for word in wanted]}.items():
-        answer(name, value)
+    answer("is_available", lambda: True)
+    answer("device_count", lambda: len(codes))
+    answer("current_device", lambda: 0)
+    answer("get_device_name", lambda device=None: "GPU")
+    answer("get_device_capability", capability)
+    answer("get_device_properties", properties)
+    answer("get_arch_list", lambda: [f"sm_{code.replace('.', '')}" for code in codes])
 
 
 def _run_with_old_locals(source: str, scope: dict[str, Any]) -> None:
@@ -60,7 +67,7 @@ def _run_with_old_locals(source: str, scope: dict[str, Any]) -> None:
         names: Any = frame.f_locals
         if isinstance(names, dict):  # An older Python, or no function.
             return names
-        _report("cure", "let locals() see what exec() has set, as before Python 3.13")
+        _report("cure", "locals")
         kept.setdefault(frame, {}).update(names)
         return kept[frame]
 
@@ -72,54 +79,115 @@ def _run_with_old_locals(source: str, scope: dict[str, Any]) -> None:
     exec(compile(source, "setup.py", "exec", dont_inherit=True), scope)
 
 
-def _text(name: str) -> str:
-    return Path(name).read_text("utf-8-sig", "replace") if Path(name).is_file() else ""
+def _patch_setuptools_backend(backend: Any) -> None:
+    """It runs setup.py with `exec`, once sys.argv is set."""
+
+    def run_setup(source: str, scope: dict[str, Any]) -> None:
+        sys.argv += json.loads(os.environ.get(_ARGUMENTS, "[]"))
+        if "exec(" in source and "locals()" in source and "locals" in _SETTINGS["cures"]:
+            _run_with_old_locals(source, scope)
+        else:
+            exec(compile(source, "setup.py", "exec", dont_inherit=True), scope)
+
+    vars(backend)["exec"] = run_setup
 
 
-def _examine_project() -> None:
-    """pip runs a project's build in the project's folder. For an sdist or a URL, only then can its files be read."""
-    setup, pyproject = _text("setup.py"), _text("pyproject.toml")
-    if setup:
-        os.environ["FUSEDOPS_PROJECT"] = os.getcwd()
-    if "exec(" in setup and "locals()" in setup:
-        _PATCHES["setuptools.build_meta"] = lambda backend: vars(backend).update(exec=_run_with_old_locals)
-    if pyproject:
-        _report("pyproject", pyproject)
-    cmake = _text("CMakeLists.txt") if re.search("(?i)cmake|scikit.build|skbuild", setup + pyproject) else ""
-    if _USES_CUDA.search(f"{setup}\n{cmake}") and any(Path().rglob("*.cu")):
-        _report("expects CUDA")
-    for name, value in _SWITCH.findall(setup):
-        if os.environ.get(name) is None:
-            os.environ[name] = value
-            _report("cure", f"set {name}={value}")
-    for name, after in _MAYBE_SWITCH.findall(setup) if re.search("(CUDA|Cpp)Extension", setup) else ():
-        if name not in os.environ and not _TURNS_OFF.search(name):
-            _report("switch", f"{name}={[*_COMPARED.findall(after), '1'][0]}")
+def _report_wheels(module: Any) -> None:
+    """The front end gets the name of a wheel only when this process has ended, so it can still be worked on."""
+    backend = module
+    for name in filter(None, _SETTINGS["backend"].partition(":")[2].split(".")):
+        backend = getattr(backend, name)
+
+    def reporting(build: Callable[..., str], earlier: str | None) -> Callable[..., str]:
+        def hook(wheel_directory: str, config_settings: Any = None, *rest: Any, **named: Any) -> str:
+            if config_settings:
+                _report("configured")
+            if earlier and not config_settings:
+                _report("reused", earlier)
+                return os.path.basename(shutil.copy(earlier, wheel_directory))
+            name = build(wheel_directory, config_settings, *rest, **named)
+            _report("wheel", os.path.abspath(os.path.join(wheel_directory, name)))
+            return name
+
+        return hook
+
+    for name, earlier in (("build_wheel", _SETTINGS["earlier_wheel"]), ("build_editable", None)):
+        if hasattr(backend, name):
+            setattr(backend, name, reporting(getattr(backend, name), earlier))
 
 
-def _redirect(loaders: Any) -> None:
+def _pip_install(*arguments: str) -> None:
+    """entry.py hands this to `fusedops install`, which keeps torch. Old setuptools' own installer would not."""
+    subprocess.check_call([sys.executable, "-m", "pip", "install", *arguments])
+
+
+def _develop_with_pip(module: Any) -> None:
+    def run(command: Any) -> None:
+        taken = [word for word in _SETTINGS["script_arguments"] if word not in sys.argv]  # By setup.py, for itself.
+        os.environ[_ARGUMENTS] = json.dumps(taken)
+        flags = [flag for flag in ("--user", "--no-deps") if getattr(command, flag[2:].replace("-", "_"))]
+        _pip_install("-e", ".", *flags, *(["--prefix", command.prefix] if "--prefix" in " ".join(sys.argv) else []))
+
+    if os.path.basename(sys.argv[0]) == "setup.py":
+        module.develop.run = run
+
+
+def _install_without_eggs(module: Any) -> None:
+    def run(command: Any) -> None:
+        command.single_version_externally_managed = True
+        original(command)
+        if command.root is None and command.distribution.install_requires:
+            _pip_install(*["--user"] * bool(command.user), "--", *command.distribution.install_requires)
+
+    original, module.install.run = module.install.run, run
+
+
+def _patch_torchs_builder(loaders: Any) -> None:
     """The wrapper round nvcc chooses the architectures. torch does not quote its own folder in every command."""
-    vars(loaders).update(_get_cuda_arch_flags=lambda *_, **__: [])
-    vars(loaders).update(_TORCH_PATH=str(_WORK / "torch"), TORCH_LIB_PATH=str(_WORK / "torch" / "lib"))
+    torch = os.path.join(os.environ["FUSEDOPS_HOME"], "torch")
+    vars(loaders).update(_get_cuda_arch_flags=lambda *_, **__: [], _TORCH_PATH=torch, TORCH_LIB_PATH=f"{torch}/lib")
+    run_ninja, build_extensions = loaders._run_ninja_build, loaders.BuildExtension.build_extensions
+
+    def run_ninja_afresh(build_directory: str, *rest: Any, **named: Any) -> Any:
+        """ninja cannot see what the wrapper adds, so an object in the project's folder may be for another GPU."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(build_directory, ".ninja_log"))
+        return run_ninja(build_directory, *rest, **named)
+
+    def build_counted(command: Any) -> Any:
+        _report("planned", str(sum(len(extension.sources) for extension in command.extensions)))
+        return build_extensions(command)
+
+    loaders._run_ninja_build, loaders.BuildExtension.build_extensions = run_ninja_afresh, build_counted
 
 
-_PATCHES = {"torch": _pretend, "torch.utils.cpp_extension": _redirect}
+_PATCHES: dict[str, list[Callable[[Any], None]]] = {
+    "torch": [_pretend] if "gpu-questions" in _SETTINGS["cures"] else [],
+    "torch.utils.cpp_extension": [_patch_torchs_builder],
+    "setuptools.build_meta": [_patch_setuptools_backend],
+    "setuptools.command.develop": [_develop_with_pip],
+    "setuptools.command.install": [_install_without_eggs],
+}
+_PATCHES.setdefault(_SETTINGS["backend"].partition(":")[0], []).append(_report_wheels)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :] if name in _PATCHES else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is not None:
             run = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
                 run(module)
-                _PATCHES[name](module)
+                for patch in _PATCHES[name]:
+                    patch(module)
 
             spec.loader.exec_module = exec_module
         return spec
 
 
+runpy.run_path(os.environ["FUSEDOPS_ENTRY"])
 sys.meta_path.insert(0, _Finder())
-sys.path.extend(map(str, sorted(_WORK.glob("brought/*"))))
-_examine_project()
+with contextlib.suppress(ImportError):  # setuptools supplies distutils through a .pth file, which PYTHONPATH ignores.
+    importlib.import_module("_distutils_hack").add_shim()

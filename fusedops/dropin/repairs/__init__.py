@@ -11,7 +11,7 @@ import warnings
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
-from fusedops._settings import NO_REPAIRS, repairs_switched_off
+from fusedops._settings import NO_REPAIRS, switched_off
 from fusedops.dropin import imports
 from fusedops.dropin.repairs import behaviour, checkout, checkpoints, removed, restoring
 
@@ -55,7 +55,7 @@ _started: set[bool] = set()  # The values of `known` that `start` has had.
 
 
 def enabled() -> list[Repair]:
-    off = repairs_switched_off()
+    off = switched_off(NO_REPAIRS)
     names = [*(repair.name for repair in REPAIRS), "apex"]
     for word in off:
         if word not in (*names, "all"):

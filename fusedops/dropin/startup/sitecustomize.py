@@ -7,6 +7,10 @@ import sys
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    entry = os.environ.get("FUSEDOPS_ENTRY")  # Under `run --build`.
+    if entry:
+        with open(entry, "rb") as file:
+            exec(compile(file.read(), entry, "exec"), {})
     try:
         from fusedops.dropin import activate
     except ImportError:  # A child may be another Python, which has no fusedops.

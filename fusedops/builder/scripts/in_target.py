@@ -1,5 +1,5 @@
-"""usage: in_target.py stamp | facts | missing FILE | discover ROOT FILE OUT
-       in_target.py compile REQUEST FOLDER | load STUB ROOT MODULE...
+"""usage: in_target.py facts | pip | architectures | requirements FOLDER NAME... | backend FOLDER HOOK [ARGUMENT]
+       in_target.py discover ROOT FILE OUT | compile REQUEST FOLDER | load STUB ROOT MODULE...
 
 The builder runs this script with the target's Python, which may have no fusedops.
 """
@@ -7,6 +7,7 @@ The builder runs this script with the target's Python, which may have no fusedop
 from __future__ import annotations
 
 import ast
+import contextlib
 import ctypes
 import importlib
 import importlib.util
@@ -14,27 +15,27 @@ import inspect
 import json
 import os
 import re
+import runpy
 import sys
 import sysconfig
 import traceback
 import types
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, Sequence
 
-_LOADERS = ("load", "load_inline")
-
-
-def stamp() -> None:
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        sys.exit("No module named 'torch'")
-    print(json.dumps([spec.origin, os.stat(spec.origin).st_ctime_ns, sys.version]))
+_LOADERS = ("load", "load_inline", "_jit_compile")
+# torch's own version of these is there, or none can be. A project is built for the NumPy that it will run with.
+_NEVER_BROUGHT = ("torch", "torchvision", "torchaudio", "triton")
 
 
 def facts() -> None:
-    torch = importlib.import_module("torch")
-    folder, cuda = Path(str(torch.__file__)).parent, torch.version.cuda
+    """From torch's files, since importing it takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        sys.exit("No module named 'torch'")
+    folder = Path(spec.origin).parent
+    version = runpy.run_path(str(folder / "version.py"))
+    cuda, c10 = version["cuda"], folder / "lib" / "libc10.so"
     standards = re.findall(
         r"-fPIC\W+-std=c\+\+(\d\d)", (folder / "utils" / "cpp_extension.py").read_text(encoding="utf-8")
     )
@@ -50,37 +51,63 @@ def facts() -> None:
         "python_version": "{}.{}".format(*sys.version_info),
         "abi": sysconfig.get_config_var("SOABI"),
         "python_include": sysconfig.get_paths()["include"],
+        "conda_prefix": sys.base_prefix if Path(sys.base_prefix, "conda-meta").is_dir() else None,
         "torch_folder": str(folder),
-        "torch": str(torch.__version__),
+        "torch": version["__version__"],
         "cuda": cuda,
-        "cxx11_abi": int(torch._C._GLIBCXX_USE_CXX11_ABI),
+        "cxx11_abi": int(bool(re.search(rb"_ZN3c105ErrorC[12]E\w*__cxx11", c10.read_bytes()))),
         "standard": max(map(int, standards), default=17),
-        "torch_architectures": getattr(torch._C, "_cuda_getArchFlags", str)() or "",
         "nvidia_folders": list(map(str, wheels)),
     }
     print(json.dumps(found))
 
 
-def missing(file: str) -> None:
-    """The file lists texts of pyproject.toml and other requirements. It then lists those that are not installed."""
-    metadata, toml, parser = map(importlib.import_module, ("importlib.metadata", "tomli", "packaging.requirements"))
-    texts, wanted = json.loads(Path(file).read_text(encoding="utf-8"))
-    wanted += [line for text in texts for line in toml.loads(text).get("build-system", {}).get("requires", ())]
-    lacking, seen = [], {"torch"}
-    for line in wanted:  # The list grows by the dependencies of what is installed.
+def pip_version() -> None:
+    """Prints Python's ABI too."""
+    version = importlib.import_module("pip").__version__ if importlib.util.find_spec("pip") else "0"
+    print(json.dumps([sysconfig.get_config_var("SOABI"), [int(part) for part in re.findall(r"\d+", version)[:2]]]))
+
+
+def architectures() -> None:
+    print(json.dumps(getattr(importlib.import_module("torch")._C, "_cuda_getArchFlags", str)() or ""))
+
+
+def _build_system(folder: str) -> dict[str, Any]:
+    file = Path(folder, "pyproject.toml")
+    table = importlib.import_module("tomli").loads(file.read_text("utf-8-sig")) if file.is_file() else {}
+    return {"build-backend": "setuptools.build_meta:__legacy__", **table.get("build-system", {})}
+
+
+def requirements(folder: str, *also: str) -> None:
+    """Prints the project's backend, and those of its build requirements, and of `also`, that are not met."""
+    parser = importlib.import_module("packaging.requirements")
+    metadata = importlib.import_module("pip._internal.metadata").get_default_environment()  # Python 3.7 has no other.
+    system, unmet = _build_system(folder), []
+    for line in (*system.get("requires", ()), *also):
         try:
-            requirement = parser.Requirement(line)
+            wanted = parser.Requirement(line)
         except parser.InvalidRequirement:  # Old packages have lines such as "six>=1.5.*".
             continue
-        if requirement.name in seen or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
+        name = wanted.name.lower()
+        if name in _NEVER_BROUGHT or (wanted.marker and not wanted.marker.evaluate({"extra": ""})):
             continue
-        seen.add(requirement.name)
-        try:
-            wanted += metadata.requires(requirement.name) or ()
-        except metadata.PackageNotFoundError:
-            requirement.marker = None
-            lacking.append(str(requirement))
-    Path(file).write_text(json.dumps(lacking), encoding="utf-8")
+        found = metadata.get_distribution("numpy" if name == "oldest-supported-numpy" else name)
+        if found is None or not ("numpy" in name or wanted.specifier.contains(str(found.version), prereleases=True)):
+            wanted.marker = None
+            unmet.append(str(wanted))
+    print(json.dumps([system["build-backend"], unmet]))
+
+
+def call_backend(folder: str, hook: str, *arguments: str) -> None:
+    """As a front end would. A hook that is missing gives an empty list."""
+    os.chdir(folder)
+    system = _build_system(".")
+    sys.path[:0] = map(os.path.abspath, system.get("backend-path", ()))
+    module, _, attribute = system["build-backend"].partition(":")
+    backend = importlib.import_module(module)
+    for name in filter(None, attribute.split(".")):
+        backend = getattr(backend, name)
+    print(f"\n{json.dumps(getattr(backend, hook, list)(*arguments))}")
 
 
 def _asks_to_compile(node: ast.AST, names: set[str]) -> bool:
@@ -121,7 +148,7 @@ def discover(root: str, file: str, out: str) -> None:
         def record(*arguments: Any, **options: Any) -> Any:
             given = json.loads(json.dumps(signature.bind(*arguments, **options).arguments, default=str))
             requests.append({"arguments": given, "cwd": os.getcwd()})
-            return sys.modules.setdefault(given["name"], mock.MagicMock())
+            return sys.modules.setdefault(given["name"], importlib.import_module("unittest.mock").MagicMock())
 
         return record
 
@@ -164,37 +191,58 @@ def compile_request(file: str, folder: str) -> None:
 
 def _load(root: Path, file: Path) -> None:
     name = file.name.partition(".")[0]
+    packages = file.relative_to(root).parts[:-1] if root in file.parents else ()
     if hasattr(ctypes.CDLL(str(file), os.RTLD_NOW), f"PyInit_{name}"):
-        spec: Any = importlib.util.spec_from_file_location(".".join([*file.relative_to(root).parts[:-1], name]), file)
+        spec: Any = importlib.util.spec_from_file_location(".".join([*packages, name]), file)
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+def _error_from(root: Path, file: Path, loaded_first: Sequence[str]) -> str:
+    """In a process of its own, since two modules may register the same operator."""
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        try:
+            for other in loaded_first:
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(other, os.RTLD_GLOBAL)
+            _load(root, file)
+        except BaseException as error:
+            # Its dependencies are installed after it has been built.
+            if not isinstance(error.__cause__ or error, ModuleNotFoundError):
+                os.write(writer, os.fsencode(str(error) or repr(error)))
+        os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        message = os.fsdecode(pipe.read())
+    return f"{file} crashes as it is loaded" if os.wait()[1] else message
+
+
 def load(stub: str, root: str, *files: str) -> None:
-    """Each in a process of its own, since two modules may register the same operator."""
+    """Prints the error of each file that does not load. A package may load another of them first."""
     importlib.import_module("torch")
     sys.path.insert(0, root)
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:  # A machine without a GPU has no driver.
-        ctypes.CDLL(stub)
+    for driver in ("libcuda.so.1", stub):  # A machine without a GPU has no driver.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(driver)
+            break
+    errors = {}
     for file in files:
-        if os.fork() == 0:
-            try:
-                _load(Path(root), Path(file))
-            except BaseException as error:
-                print(f"error: {error}", flush=True)
-                os._exit(1)
-            os._exit(0)
-        if os.wait()[1]:
-            sys.exit(f"error: {Path(file).name} does not load")
+        error = _error_from(Path(root), Path(file), ())
+        others = [other for other in files if other != file and os.path.dirname(other) == os.path.dirname(file)]
+        if error and (not others or _error_from(Path(root), Path(file), others)):
+            errors[file] = error
+    print(f"\n{json.dumps(errors)}", flush=True)
+    os._exit(0)  # torch takes half a second to shut down.
 
 
 if __name__ == "__main__":
     del sys.path[0]  # The builder's modules must not hide the target's.
     commands: dict[str, Any] = {
-        "stamp": stamp,
         "facts": facts,
-        "missing": missing,
+        "pip": pip_version,
+        "architectures": architectures,
+        "requirements": requirements,
+        "backend": call_backend,
         "discover": discover,
         "compile": compile_request,
         "load": load,

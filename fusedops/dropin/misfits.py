@@ -1,0 +1,77 @@
+"""Explains anyone's compiled module that does not fit this torch or this GPU. Linux only."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
+from typing import Any, Callable
+
+from fusedops._settings import warn
+from fusedops.dropin import imports
+
+# A missing library of torch's or CUDA's is the same misfit, met sooner.
+_MISFIT = re.compile(r"undefined symbol|lib(torch|c10|cudart)\w*\.so[.\d]*: cannot open")
+_examined: set[str] = set()
+
+
+def _explain(error: Exception, file: str) -> None:
+    from fusedops.prebuilt import binaries, owners
+
+    if len(error.args) == 1 and _MISFIT.search(f"{error} {error.__cause__}") and binaries.read(file).needs_torch:
+        error.args = (f"{error.args[0]}\nfusedops: {file} does not fit this torch. {owners.advice(file)}",)
+        if isinstance(error, ImportError):
+            error.msg = error.args[0]
+
+
+def _warn_of_missing_code(torch: Any, files: list[str]) -> None:
+    from fusedops.prebuilt import binaries, owners
+
+    own = os.path.dirname(os.path.realpath(torch.__file__)) + os.sep
+    gpus = {"{}.{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())}
+    for file in {file for file in files if not file.startswith(own)} - _examined:
+        _examined.add(file)
+        needs_torch, machine_code, ptx = binaries.read(file)
+        if needs_torch and machine_code and gpus and not any(binaries.runs_on(gpu, machine_code, ptx) for gpu in gpus):
+            warn(
+                f"fusedops: {file} has code for the GPUs {' '.join(machine_code)}, and this one is "
+                f"{' '.join(sorted(gpus))}, so its kernels cannot run. {owners.advice(file)}"
+            )
+
+
+def _look_at_loaded_modules(torch: Any) -> None:
+    with open("/proc/self/maps", encoding="utf-8", errors="surrogateescape") as maps:
+        _warn_of_missing_code(torch, re.findall(r"(?m) (/.*\.so)$", maps.read()))
+
+
+def _watching(load: Callable[..., Any], file_of: Callable[[Any], str]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    @imports.transparent
+    def watched(owner: Any, *given: Any, **named: Any) -> Any:
+        file = file_of(*given, *named.values())
+        try:
+            result = load(owner, *given, **named)
+        except (ImportError, OSError) as error:
+            imports.attempt("its look at a module that does not load", _explain, error, file)
+            raise
+        torch = sys.modules.get("torch")
+        if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+            imports.attempt("its look at a module's GPU code", _warn_of_missing_code, torch, [os.path.realpath(file)])
+        return result
+
+    vars(watched)["_fusedops_wrapper"] = True
+    return watched
+
+
+def watch(torch: ModuleType) -> None:
+    """Asking about the GPU would start CUDA, so that waits until the program has."""
+    loader: Any = ExtensionFileLoader
+    if torch.__name__ != "torch" or sys.platform != "linux" or hasattr(loader.create_module, "_fusedops_wrapper"):
+        return
+    loader.create_module = _watching(loader.create_module, lambda spec: str(spec.origin))
+    operators = type(torch.ops)
+    operators.load_library = _watching(operators.load_library, str)
+    torch.cuda._lazy_call(lambda: imports.attempt("its look at modules' GPU code", _look_at_loaded_modules, torch))

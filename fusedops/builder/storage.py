@@ -18,6 +18,7 @@ PARTS = {
     "objects": ("objects", "outlines-"),
     "wheels": ("built-", "on-demand"),
     "logs": ("logs", "work"),
+    "libraries": ("library-",),
 }
 TOOLS = "tools"
 

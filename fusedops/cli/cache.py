@@ -8,7 +8,8 @@ from fusedops.builder import storage
 from fusedops.toolchain import cache
 
 _MEANINGS = {
-    storage.TOOLS: "compilers, libraries and Python packages for building",
+    storage.TOOLS: "compilers and Python packages for building",
+    "libraries": "such as OpenBLAS, which a module that was built without a wheel loads from here",
     "objects": "compiled files, which ccache bounds",
     "wheels": "finished builds",
     "logs": "of failed builds, and the folders of running ones",
@@ -23,12 +24,12 @@ def main(arguments: list[str]) -> int:
         choices=_MEANINGS,
         type=str.lower,
         metavar="PART",
-        help=f"{', '.join(_MEANINGS)}, or else all",
+        help=f"{', '.join(_MEANINGS)}, or else all but the libraries",
     )
     cleared = parser.parse_args(arguments).clear
     root = cache.cache_root()
     for entry in storage.entries():
-        if cleared is not None and storage.part_of(entry) in (cleared or _MEANINGS):
+        if cleared is not None and storage.part_of(entry) in (cleared or set(_MEANINGS) - {"libraries"}):
             storage.remove(entry)
     sizes = dict.fromkeys(_MEANINGS, 0)
     for entry in storage.entries():

@@ -33,7 +33,8 @@ def pytest_generate_tests(metafunc):
 def fetch_headers(minor, folder):
     platforms = [f"--platform={name}_x86_64" for name in ("manylinux1", "manylinux_2_28")]
     options = ["--no-deps", "--no-cache-dir", "--only-binary=:all:", "--python-version=3.11", *platforms]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", folder, f"torch==2.{minor}.*"], check=True)
+    wanted = f"torch==2.{minor}.*,!=2.{minor}.0+cpu"
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", folder, wanted], check=True)
     wheel = next(folder.glob("*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder, [name for name in archive.namelist() if name.startswith("torch/include/")])

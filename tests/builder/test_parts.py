@@ -320,7 +320,10 @@ def test_the_cache_is_shown_bounded_and_cleared(tmp_path, monkeypatch, capsys):
     assert (len(list(tmp_path.glob("logs/*"))), list(tmp_path.glob("*.lock"))) == (20, [])
     assert cli.main(["cache", "--clear", "Objects"]) == 0
     assert re.search(r"objects +0 MB.*wheels +2 MB", capsys.readouterr().out, re.DOTALL)
+    library = cache.cached("library-zlib", 1, lambda new: new.mkdir(), None)  # An installed module may need it.
     cli.main(["cache", "--clear"])
+    assert sorted(tmp_path.iterdir()) == [library, tmp_path / "mine"]
+    cli.main(["cache", "--clear", "libraries"])
     assert [entry.name for entry in tmp_path.iterdir()] == ["mine"]
 
 

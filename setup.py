@@ -48,7 +48,6 @@ setup(
         "fusedops": ["py.typed"],
         "fusedops.builder": ["headers/*.h", "headers/*/*.h", "headers/*/*/*.h"],
         "fusedops.dropin.repairs": ["removed.txt"],
-        "fusedops.networks": ["known.txt"],
         "fusedops.dropin.startup": ["bin/*"],
     },
     python_requires=">=3.7",

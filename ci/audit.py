@@ -83,7 +83,7 @@ def check_contents(wheel: Wheel) -> Problems:
     if wheel.target and not wheel.target.is_linux:
         native |= {f"fusedops/{RUNTIME}", f"fusedops/{RUNTIME_LICENSE}"}
     launchers = [f"dropin/startup/bin/{name}" for name in ("python", "python3", "torchrun")]
-    data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", "networks/known.txt", *launchers)}
+    data = {f"fusedops/{name}" for name in ("dropin/repairs/removed.txt", *launchers)}
     for name in sorted(native - set(wheel.files)):
         yield f"{name} is missing"
     for name in sorted(set(wheel.files) - native - data):

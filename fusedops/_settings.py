@@ -7,7 +7,6 @@ this module in every process, so it imports nothing that Python has not loaded a
 from __future__ import annotations
 
 import os
-import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -101,13 +100,3 @@ def why_not_accelerated(is_training: bool = False) -> str | None:
         if not switch.is_on():
             return f"{switch.name} is off"
     return None
-
-
-def warn(message: str) -> None:
-    """For something of ours that has failed within the program, which goes on without it."""
-    import warnings
-
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    except RuntimeWarning:  # `-W error` must not turn our failure into the program's.
-        print(message, file=sys.stderr)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fusedops import _native
+from fusedops import _log, _native
 from fusedops.dropin import sources
 from fusedops.ops import modulated_conv2d, replay
 from tests import host, repositories
@@ -42,6 +42,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _reproducible(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(_log, "_logger", None)  # It says each thing once.
     replay.forget()  # Its plans know nothing of what another test has patched.
     monkeypatch.setenv("FUSEDOPS_STRICT", "1")  # A GPU test must not pass on the fallback.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

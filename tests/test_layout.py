@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+PLUMBING = {"_settings", "_log", "_wrapping", "_files"}
 TORCH_SIDE = {"torch", "_compat", "_versions"}
 LAYERS = {"ops", "nn", "optim", "networks"}
 FRONT_ENDS = {"cli", "bench", "diagnosis"}
@@ -22,12 +23,12 @@ EVERYTHING = {
     "toolchain",
     "fusedops",
 }
-# What each part of the project may import, beside itself, `_settings` and the standard library.
+# What each part of the project may import, beside itself, the plumbing and the standard library.
 ALLOWED = {
     "toolchain": set(),
     "prebuilt": set(),
     "builder": {"toolchain", "prebuilt"},
-    "_settings": set(),
+    **{name: set() for name in PLUMBING},
     "_versions": set(),
     "_build_info": set(),
     "_compat": {"torch", "_versions"},
@@ -66,7 +67,7 @@ def test_each_part_imports_only_what_it_may():
     broken = []
     for file in [*ROOT.glob("fusedops/**/*.py"), *ROOT.glob("buildsys/*.py")]:
         part = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
-        allowed = {part, "_settings", *ALLOWED[part], *sys.stdlib_module_names}
+        allowed = {part, *PLUMBING, *ALLOWED[part], *sys.stdlib_module_names}
         allowed |= REPAIRED if "repairs" in file.parts else set()
         broken += [f"{file.relative_to(ROOT)} imports {name}" for name in imports_of(file) if name not in allowed]
     assert broken == []

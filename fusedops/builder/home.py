@@ -21,6 +21,7 @@ import sys
 from pathlib import Path
 from typing import Iterable, Iterator
 
+from fusedops._files import replacing
 from fusedops.builder import environment, events, tools
 from fusedops.builder.compiler import context
 from fusedops.builder.compiler.context import Build, Toolchain
@@ -151,8 +152,8 @@ class Home:
         if not self.has_toolchain():
             with cache.locked(self.folder / "lock"):
                 if not self.has_toolchain():
-                    (self.folder / "partial").write_text(json.dumps(self._fetch()._asdict()), encoding="utf-8")
-                    (self.folder / "partial").replace(self.folder / context.TOOLCHAIN_FILE)
+                    with replacing(self.folder / context.TOOLCHAIN_FILE) as partial:
+                        partial.write_text(json.dumps(self._fetch()._asdict()), encoding="utf-8")
         return context.read_toolchain(self.folder)
 
     def _fetch(self) -> Toolchain:

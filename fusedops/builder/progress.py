@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from logging import Logger
 from pathlib import Path
 from typing import Mapping, Sequence
 
@@ -27,8 +28,8 @@ def _duration(seconds: float) -> str:
 class Progress:
     """Of one command."""
 
-    def __init__(self, said: set[str]) -> None:
-        self._said, self._is_terminal = said, _TERMINAL in os.environ or sys.stdout.isatty()
+    def __init__(self, once: Logger) -> None:
+        self._once, self._is_terminal = once, _TERMINAL in os.environ or sys.stdout.isatty()
         self._start = self._spoke = time.monotonic()
         self._planned, self._done, self._compiled = 0, 0, 0
         self._compiling: set[str] = set()
@@ -37,11 +38,6 @@ class Progress:
     def _say(self, text: str) -> None:
         self._spoke = time.monotonic()
         print(f"    {text}", flush=True)
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._say(text)
 
     def _count(self, source: str) -> None:
         """Objects from the cache take no time, so the estimate leaves them out."""
@@ -67,9 +63,9 @@ class Progress:
         elif event is Event.NOT_LEAN:
             self._say(f"{os.path.basename(text)} needed all of torch's headers")
         elif event is Event.CURE:
-            self._say_once(f"cure: {cures.described(text)}")
+            self._once.info(f"cure: {cures.described(text)}")
         elif event is Event.FETCHING:
-            self._say_once(f"getting {text}")
+            self._once.info(f"getting {text}")
 
     def tick(self) -> None:
         if time.monotonic() - self._spoke > _QUIET_SECONDS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import configparser
 import contextlib
 import itertools
@@ -12,6 +13,7 @@ import subprocess
 from pathlib import Path
 from typing import Callable, Iterator
 
+from fusedops.prebuilt import loader_calls
 from fusedops.toolchain.commands import ODD
 from fusedops.toolchain.errors import BuildError
 
@@ -24,7 +26,6 @@ _CALLS_SETUP = re.compile(r"(?m)^\s*(\w+\.)*setup\s*\(")
 _SCRIPT_NAME = re.compile(r"(?i)(.*setup.*|build.*|compile.*|install.*)\.py")
 RUNS_CMAKE = re.compile(r"(?i)cmake|scikit.build|skbuild")
 _FINDS_TORCH = re.compile(r"(?i)find_package\s*\(\s*Torch\b")
-_LOADS = re.compile(r"(?s)cpp_extension.*\b(load(_inline)?|_jit_compile)\b|\bget_plugin\w*\(")
 
 
 def text_of(file: Path) -> str:
@@ -84,6 +85,17 @@ def is_setup_script(file: Path) -> bool:
     return bool(_DECLARES.search(text) and _CALLS_SETUP.search(text))
 
 
+def _calls_a_loader(file: Path) -> bool:
+    """NVIDIA's custom_ops only passes requests on. Most files are turned away before the slow parsing."""
+    text = text_of(file)
+    if "def get_plugin" in text or not ("cpp_extension" in text or "get_plugin" in text):
+        return False
+    try:
+        return bool(loader_calls.calls_in(ast.parse(text)))
+    except (SyntaxError, ValueError):  # The target's Python may be newer than ours.
+        return True
+
+
 def empty_submodules(root: Path) -> list[str]:
     modules = configparser.ConfigParser(interpolation=None, strict=False)
     with contextlib.suppress(configparser.Error):
@@ -133,9 +145,8 @@ class Tree:
         return list(filter(is_setup_script, named))
 
     def loaders(self) -> list[Path]:
-        """The files that may ask for an extension to be compiled. NVIDIA's custom_ops only passes requests on."""
-        texts = ((file, text_of(file)) for file in self._python() if file.name != "setup.py")
-        return [file for file, text in texts if _LOADS.search(text) and "def get_plugin" not in text]
+        """The files that ask for an extension to be compiled."""
+        return [file for file in self._python() if file.name != "setup.py" and _calls_a_loader(file)]
 
     def _surround(self, place: Path) -> Path:
         """Its sources may lie above it, as in ../../src. Returns the copy's place, among links to its neighbours."""

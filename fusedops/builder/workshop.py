@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
+from fusedops import _log
 from fusedops._settings import LEAN_HEADERS
 from fusedops.builder import cures, failures, installing, progress, storage
 from fusedops.builder.compiler import context, lean
@@ -53,7 +54,7 @@ class Workshop:
         self.origins: dict[str, str] = {}  # For each folder that is a copy, the user's own.
         self.missing_submodules: list[str] = []
         self.events: list[tuple[Event, str]] = []
-        self._said: set[str] = set()
+        self._once = _log.once_each(lambda record: print(f"    {record.getMessage()}", flush=True))
         self.output = folder / "stdout", folder / "stderr"  # Of the last command.
         (folder / "events").touch()
         (folder / installing.OUTER_VARIABLES).write_text(json.dumps(dict(os.environ)), encoding="utf-8")
@@ -113,10 +114,10 @@ class Workshop:
 
     def cure(self, name: str, detail: str = "") -> bool:
         """As `cures.use`, for this process."""
-        return cures.use(name, detail, progress.Progress(self._said).show)
+        return cures.use(name, detail, progress.Progress(self._once).show)
 
     def _follow(self, process: subprocess.Popen[bytes], skip: int) -> None:
-        shown = progress.Progress(self._said)
+        shown = progress.Progress(self._once)
         with (self.folder / "events").open("rb") as lines:
             lines.seek(skip)
             while True:

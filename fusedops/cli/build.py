@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from fusedops._files import replacing
 from fusedops.builder import environment, guards, installing, packing, plans, trees, workshop
 from fusedops.builder.environment import Wanted
 from fusedops.builder.home import Home
@@ -27,13 +28,8 @@ _ARCHIVE = re.compile(r"(?i).*\.(zip|tar|tgz|tar\.(gz|bz2|xz))")
 
 
 def _deliver(wheel: Path, folder: Path) -> Path:
-    partial = folder / f".{wheel.name}.{os.getpid()}"
-    try:
+    with replacing(folder / wheel.name) as partial:
         shutil.copyfile(wheel, partial)
-        partial.replace(folder / wheel.name)
-    finally:
-        if partial.exists():
-            partial.unlink()
     return folder / wheel.name
 
 

@@ -38,6 +38,8 @@ def _lines(report: dict[str, list[dict[str, Any]]], root: Path) -> Iterator[str]
     yield "Networks:" if report["networks"] else "No known network is defined."
     for file, entries in itertools.groupby(report["networks"], lambda entry: entry["file"]):
         methods = list(entries)
+        if all(entry["accelerated"] and "." not in entry["name"] for entry in methods):
+            continue  # A file of ops.
         yield f"  {sum(entry['accelerated'] for entry in methods)} of {len(methods)} methods accelerated in {file}"
         for entry in methods:
             if not entry["accelerated"]:

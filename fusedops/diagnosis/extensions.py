@@ -10,10 +10,8 @@ from typing import NamedTuple
 from fusedops import prebuilt
 from fusedops.dropin import provider  # noqa: F401 - It registers itself.
 from fusedops.dropin.sources import find_extension
-from fusedops.prebuilt import installed
+from fusedops.prebuilt import installed, loader_calls
 
-_BUILDERS = ("get_plugin", "get_plugin_v3", "CUDAExtension", "CppExtension")
-_TORCH_LOADERS = ("load", "load_inline", "_jit_compile")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
 
 
@@ -27,15 +25,6 @@ class Request(NamedTuple):
 def _text(node: ast.AST) -> str | None:
     value = getattr(node, "s" if type(node).__name__ == "Str" else "value", None)  # Python 3.7 has Str.
     return value if isinstance(value, str) else None
-
-
-def _is_builder(function: ast.expr, loaders: set[str], modules: set[str]) -> bool:
-    if isinstance(function, ast.Name):
-        return function.id in _BUILDERS or function.id in loaders
-    if not isinstance(function, ast.Attribute):
-        return False
-    owner = getattr(function.value, "attr", None) or getattr(function.value, "id", None)
-    return function.attr in _BUILDERS or (function.attr in _TORCH_LOADERS and owner in modules)
 
 
 def _strings(node: ast.AST, assignments: dict[str, list[ast.expr]], seen: set[str]) -> list[str]:
@@ -54,21 +43,14 @@ def _locate(name: str, file: Path, root: Path) -> Path:
     return next((place for place in places if os.path.isfile(place)), places[0])
 
 
-def requests_in(nodes: list[ast.AST], file: Path, root: Path) -> list[Request]:
-    loaders, modules = set(), {"cpp_extension"}
+def requests_in(tree: ast.AST, file: Path, root: Path) -> list[Request]:
     assignments: dict[str, list[ast.expr]] = {}
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").endswith("cpp_extension"):
-            loaders |= {alias.asname or alias.name for alias in node.names if alias.name in _TORCH_LOADERS}
-        elif isinstance(node, ast.alias) and node.name.endswith("cpp_extension") and node.asname:
-            modules.add(node.asname)
-        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             assignments.setdefault(node.targets[0].id, []).append(node.value)
 
     requests = []
-    for call in nodes:
-        if not (isinstance(call, ast.Call) and _is_builder(call.func, loaders, modules)):
-            continue
+    for call in loader_calls.calls_in(tree, also=("CUDAExtension", "CppExtension")):
         given = {**dict(zip(("name", "sources"), call.args)), **{word.arg or "": word.value for word in call.keywords}}
         named = given.get("name") or given.get("module_name")
         names = _strings(named, assignments, set()) if named and (_text(named) or isinstance(named, ast.Name)) else []

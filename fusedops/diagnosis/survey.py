@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fusedops.diagnosis import extensions, files, names, networks, packages
+from fusedops.diagnosis import extensions, files, names, packages
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import callers
+from fusedops.networks import families
 
 
 def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
@@ -21,6 +22,8 @@ def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
     needed: dict[str, dict[str, Any]] = {}
     wanted: dict[str, dict[str, Any]] = {}
     own_names: set[str] = set()
+    read_files: set[Path] = set()
+    signed_files: list[Path] = []
 
     def skip(path: Path, reason: str) -> None:
         report["skipped"].append({"file": path.relative_to(root).as_posix(), "reason": reason})
@@ -33,11 +36,13 @@ def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
             guarded = frozenset()
         own_names.update(Path(relative).with_suffix("").parts)
 
-        for request in extensions.requests_in(nodes, file, root):
+        for request in extensions.requests_in(tree, file, root):
             status, notes = extensions.verdict(request)
             place = {"file": relative, "line": request.line}
             report["extensions"].append({"name": request.name, "status": status.lower(), **place, "notes": notes})
-        report["networks"] += [{**method, "file": relative} for method in networks.methods_in(tree)]
+        if any(sign in text for signs in families.SIGNS.values() for sign in signs):
+            signed_files.append(file)
+        read_files.add(file.absolute())
         for module, line in packages.imported(nodes):
             # The first import that is not inside a `try` is the one to show.
             if wanted.get(module, {"guarded": True})["guarded"] and not packages.is_local(module, file, root):
@@ -53,6 +58,11 @@ def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
             if match:
                 needed.setdefault(name, {"file": relative, "line": text.count("\n", 0, match.start()) + 1})
 
+    if signed_files:
+        from fusedops.diagnosis import networks  # It imports torch.
+
+        found = networks.methods_in(signed_files, read_files, root)
+        report["networks"] = sorted(found, key=lambda entry: (entry["file"], entry["line"]))
     # A script may put any folder of its checkout on the path, so a name that occurs there is taken to be its own.
     for module in sorted(wanted.keys() - own_names):
         if not packages.is_available(module):

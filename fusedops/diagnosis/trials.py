@@ -11,7 +11,7 @@ from torch import Tensor
 import fusedops
 from fusedops import _native
 from fusedops.diagnosis.facts import describe
-from fusedops.networks import modes
+from fusedops.networks import recognition
 from fusedops.ops import softmax, styled_act
 from fusedops.ops.routes import Way, route
 from fusedops.ops.styled_act import Activation, Output
@@ -51,7 +51,7 @@ def _styled(x: Tensor, b: Tensor, impl: str) -> Tensor:
     """As in accelerated training, where its gradient has a kernel."""
     wide = b.to(torch.promote_types(b.dtype, torch.float32))
     act = Activation(len(b), wide.repeat(len(x), 1), bias=wide, slope=0.2, clamp=2)
-    evaluate = styled_act.evaluate if modes.training_obstacle() else trained_pass.evaluate
+    evaluate = styled_act.evaluate if recognition.switched_off(is_training=True) else trained_pass.evaluate
     y, _ = evaluate(x, act, Output(x.dtype, len(b)))
     assert y is not None
     return y

@@ -7,6 +7,7 @@ import sys
 
 from fusedops import _settings
 from fusedops.dropin import imports
+from fusedops.networks import families
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 
     Network = TypeVar("Network")
 
-# A file of the known families has one of these names before its first class. Any other costs nothing more.
-_SIGNS = ("modulated_conv2d", "bias_act", "fused_leaky_relu", "grid_sample_gradfix")
 _watching = False
 
 
@@ -34,18 +33,15 @@ def has_changed_kernels(folder: Path) -> bool:
     return not all(verdicts)
 
 
-def _patching() -> Any:
-    from fusedops.networks import patching, recognition
-
-    recognition.kernel_checks.add(has_changed_kernels)
-    return patching
-
-
 def _consider(kind: type) -> None:
+    """Our own layers have the signs too, and need nothing."""
+    is_our_layer = kind.__module__.startswith("fusedops.") and not kind.__module__.startswith(families.__name__)
     names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    if any(name in names for name in _SIGNS) and not kind.__module__.startswith("fusedops."):
-        _patching().include_all()
-        _patching().adopt(kind)
+    if families.suggested_by(kind.__name__, names) and not is_our_layer:
+        from fusedops.networks import patching, state
+
+        state.scope.is_everything, state.scope.has_changed_kernels = True, has_changed_kernels
+        patching.adopt(kind)
 
 
 def watch_classes(torch: ModuleType) -> None:
@@ -78,5 +74,8 @@ def accelerate(network: Network) -> Network:
         raise TypeError(f"accelerate needs a torch.nn.Module, got {type(network).__name__}. Pass the generator itself.")
     _settings.check_switches()
     if _settings.ACCELERATE.is_on():
-        _patching().include(network)
+        from fusedops.networks import patching, state
+
+        state.scope.has_changed_kernels = has_changed_kernels
+        patching.include(network)
     return network

@@ -53,7 +53,36 @@ def is_serving() -> bool:
 
 
 def _fill(module: ModuleType) -> None:
-    __import__("fusedops.dropin.apex_package", fromlist=["_"]).fill_module(module)
+    import importlib  # A loader runs outside the import lock.
+
+    name = module.__name__
+
+    def submodule(child: str) -> Any:
+        """Importing the real apex imports its submodules too. Ours come when they are first used."""
+        if f"{name}.{child}" not in MODULES:
+            raise AttributeError(f"module {name!r}, for which fusedops stands in, has no attribute {child!r}")
+        return importlib.import_module(f"{name}.{child}")
+
+    vars(module).update(__doc__=f"fusedops, standing in for {name}.", __getattr__=submodule)
+    if MODULES[name]:
+        ours = importlib.import_module(f"fusedops.dropin.apex_package.{MODULES[name]}")
+        # `_amp_state` and `LARC` are also submodules, which would take the name if they were imported later.
+        for export in ours.__all__:
+            if f"{name}.{export}" in MODULES:
+                submodule(export)
+        vars(module).update({export: getattr(ours, export) for export in ours.__all__}, __all__=ours.__all__)
+
+
+def keep_fairseq_adam(module: Any) -> None:
+    """For fairseq.optim.fused_adam. With an apex, fairseq would change to an Adam of its own that computes another
+    update, and that refuses bfloat16 parameters and --fp16-adam-stats."""
+    choose = module.get_fused_adam_class
+
+    def get_fused_adam_class() -> Any:
+        chosen = choose()
+        return None if is_serving() and chosen is getattr(module, "FusedAdamV2", None) else chosen
+
+    module.get_fused_adam_class = get_fused_adam_class
 
 
 def _spec(name: str) -> ModuleSpec:

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import sys
 
-from fusedops._settings import warn
+from fusedops._log import warn
+from fusedops._wrapping import transparent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Sequence, TypeVar
+    from typing import Any, Callable, Sequence
 
-    Function = TypeVar("Function", bound=Callable[..., Any])
     Callback = Callable[[ModuleType], object]
     Reviewer = Callable[[ModuleSpec], ModuleSpec]
     Supplier = Callable[[str], "ModuleSpec | None"]
@@ -29,7 +29,6 @@ _after: dict[str, list[Callback]] = {}
 _suppliers: dict[str, list[Supplier]] = {}
 _reviewers: dict[str, list[Reviewer]] = {}
 _last_parts: set[str] = set()  # Turns nearly every import away with one look-up.
-_failed: set[str] = set()
 
 
 def attempt(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -37,18 +36,8 @@ def attempt(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        if what not in _failed:
-            _failed.add(what)
-            warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).")
+        warn(f"fusedops goes on without {what}, which failed ({type(error).__name__}: {error}).", subject=what)
         return None
-
-
-def transparent(function: Function) -> Function:
-    """For a wrapper round a library's code. A warning that the library aims at its caller must pass over our frame, or
-    the program's filters would miss it. `warnings` passes over files whose name has both of these words."""
-    if hasattr(function.__code__, "replace"):  # From Python 3.8.
-        function.__code__ = function.__code__.replace(co_filename="<fusedops, seen as importlib._bootstrap>")
-    return function
 
 
 def _notify(callback: Callback, module: ModuleType) -> None:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, Mapping
 
 from fusedops import prebuilt
+from fusedops._log import warn
+from fusedops._wrapping import around
 from fusedops.dropin import content, imports, provider  # noqa: F401 - `provider` registers itself.
 from fusedops.dropin.sources import find_extension
 from fusedops.prebuilt import installed, keys
-
-_WRAPPED = "_fusedops_wrapper"
-
-
-_refused: set[str] = set()
 
 
 def _build_now(request: prebuilt.Request) -> None:
@@ -49,10 +44,9 @@ def _serve(name: str, sources: Any, folder: Any = None, arguments: Mapping[str, 
         answer = prebuilt.ask(request)
     if isinstance(answer, prebuilt.Offer):
         return answer.load()
-    if answer is not None and name not in _refused:  # NVIDIA's loader goes on to ask torch's, with copies of the files.
-        _refused.add(name)
+    if answer is not None:  # NVIDIA's loader goes on to ask torch's, with copies of the files.
         message = f"fusedops leaves the extension {name!r} to be compiled, because {'; '.join(answer.reasons)}."
-        warnings.warn(f"{message} {answer.advice}", RuntimeWarning, stacklevel=2)
+        warn(f"{message} {answer.advice}", subject=f"the extension {name}")
     return None
 
 
@@ -72,79 +66,65 @@ def _after_failed_build(error: Exception, name: str = "", sources: Any = (), *_:
     # With BASICSR_JIT=True, importing any of BasicSR builds its deformable convolution, which few networks use.
     if name == "deform_conv" and any(Path(source).parts[-4:-1] == ("ops", "dcn", "src") for source in sources):
         advice += " Or unset BASICSR_JIT: BasicSR's networks then use torchvision's deformable convolution."
-        warnings.warn(f"{advice} Networks without that layer are not affected.", RuntimeWarning, stacklevel=3)
+        warn(f"{advice} Networks without that layer are not affected.")
         return _Unbuilt(name, f"{advice} The build said: {error}")
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{error.args[0]}\n{advice}",)
     return None
 
 
-def _wrap(
-    module: ModuleType,
-    name: str,
-    answer: Callable[..., ModuleType | None],
-    recover: Callable[..., ModuleType | None] = lambda *_, **__: None,
-) -> None:
-    original = vars(module).get(name)
-    if original is None or hasattr(original, _WRAPPED):
-        return
+def _load(second: str, loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In place of torch's `load` or `load_inline`. `second` names its second argument."""
+    # Someone else's wrapper may hide the signature. Wrong arguments are left for the loader to report.
+    later = list(inspect.signature(loader).parameters)[2:]
+    given = {**dict(zip(["name", second, *later], args)), **kwargs}
+    plugin = _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
+    try:
+        return plugin or loader(*args, **kwargs)
+    except Exception as error:
+        plugin = _after_failed_build(error, *args, **kwargs)
+        if plugin is None:
+            raise
+        return plugin
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        plugin = answer(*args, **kwargs)
-        try:
-            return plugin or original(*args, **kwargs)
-        except Exception as error:
-            plugin = recover(error, *args, **kwargs)
-            if plugin is None:
-                raise
-            return plugin
 
-    setattr(wrapper, _WRAPPED, True)
-    setattr(module, name, wrapper)
+def _jit_compile(module: ModuleType, loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some libraries call it themselves, and find out from a TypeError which arguments it has."""
+    try:
+        given = inspect.signature(loader).bind(*args, **kwargs).arguments
+    except TypeError:
+        return loader(*args, **kwargs)
+    is_torchs_own_call = sys._getframe(2).f_globals is vars(module)
+    plugin = None if is_torchs_own_call else _serve(given["name"], given["sources"], arguments=given)
+    return plugin or loader(*args, **kwargs)
 
 
 def patch_torch_loader(module: ModuleType) -> None:
     """For torch.utils.cpp_extension."""
-
-    def answer(loader: Any, second: str, *args: Any, **kwargs: Any) -> Any:
-        # Someone else's wrapper may hide the signature. Wrong arguments are left for the loader to report.
-        later = list(inspect.signature(loader).parameters)[2:]
-        given = {**dict(zip(["name", second, *later], args)), **kwargs}
-        return _serve(given.get("name", ""), given.get("sources", ()), arguments=given)
-
-    def answer_inner(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        """Some libraries call it themselves, and find out from a TypeError which arguments it has."""
-        try:
-            given = inspect.signature(loader).bind(*args, **kwargs).arguments
-        except TypeError:
-            return None
-        is_torchs_own_call = sys._getframe(2).f_globals is vars(module)
-        return None if is_torchs_own_call else _serve(given["name"], given["sources"], arguments=given)
-
-    _wrap(module, "_jit_compile", functools.partial(answer_inner, vars(module).get("_jit_compile")))
+    if "_jit_compile" in vars(module):
+        around(module, "_jit_compile", _jit_compile, module)
     for name, second in (("load", "sources"), ("load_inline", "cpp_sources")):
-        _wrap(module, name, functools.partial(answer, vars(module).get(name), second), _after_failed_build)
+        if name in vars(module):
+            around(module, name, _load, second)
     if vars(module).get("CUDA_HOME", "") is None:
         vars(module)["CUDA_HOME"] = installed.stand_in_toolkit()
 
 
+def _get_plugin(module: ModuleType, loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = {**dict(zip(["module_name", "sources", "headers", "source_dir"], args)), **kwargs}
+    name, cache = given.get("module_name", ""), module._cached_plugins
+    plugin = cache.get(name) or _serve(name, given.get("sources", ()), given.get("source_dir"), kwargs)
+    if plugin is None:
+        return loader(*args, **kwargs)
+    cache[name] = plugin
+    return plugin
+
+
 def patch_nvidia_loader(module: ModuleType) -> None:
     """For NVIDIA's custom_ops, which looks for cl.exe and writes to torch's cache before it asks torch."""
-    cache = vars(module).get("_cached_plugins")
-    if not isinstance(cache, dict):
-        return
-
-    def answer(
-        module_name: str = "", sources: Any = (), headers: Any = None, source_dir: Any = None, *_: Any, **rest: Any
-    ) -> Any:
-        plugin = cache.get(module_name) or _serve(module_name, sources, source_dir, rest)
-        if plugin is not None:
-            cache[module_name] = plugin
-        return plugin
-
     for name in ("get_plugin", "get_plugin_v3"):  # StyleGAN-Human has both.
-        _wrap(module, name, answer)
+        if name in vars(module) and isinstance(vars(module).get("_cached_plugins"), dict):
+            around(module, name, _get_plugin, module)
 
 
 def fill_prebuilt(module: ModuleType) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sys
@@ -10,12 +9,12 @@ from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import Any, Callable
 
-from fusedops._settings import warn
+from fusedops._log import warn
+from fusedops._wrapping import around
 from fusedops.dropin import imports
 
 # A missing library of torch's or CUDA's is the same misfit, met sooner.
 _MISFIT = re.compile(r"undefined symbol|lib(torch|c10|cudart)\w*\.so[.\d]*: cannot open")
-_examined: set[str] = set()
 
 
 def _explain(error: Exception, file: str) -> None:
@@ -32,8 +31,7 @@ def _warn_of_missing_code(torch: Any, files: list[str]) -> None:
 
     own = os.path.dirname(os.path.realpath(torch.__file__)) + os.sep
     gpus = {"{}.{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())}
-    for file in {file for file in files if not file.startswith(own)} - _examined:
-        _examined.add(file)
+    for file in {file for file in files if not file.startswith(own)}:
         needs_torch, machine_code, ptx = binaries.read(file)
         if needs_torch and machine_code and gpus and not any(binaries.runs_on(gpu, machine_code, ptx) for gpu in gpus):
             warn(
@@ -47,31 +45,24 @@ def _look_at_loaded_modules(torch: Any) -> None:
         _warn_of_missing_code(torch, re.findall(r"(?m) (/.*\.so)$", maps.read()))
 
 
-def _watching(load: Callable[..., Any], file_of: Callable[[Any], str]) -> Callable[..., Any]:
-    @functools.wraps(load)
-    @imports.transparent
-    def watched(owner: Any, *given: Any, **named: Any) -> Any:
-        file = file_of(*given, *named.values())
-        try:
-            result = load(owner, *given, **named)
-        except (ImportError, OSError) as error:
-            imports.attempt("its look at a module that does not load", _explain, error, file)
-            raise
-        torch = sys.modules.get("torch")
-        if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
-            imports.attempt("its look at a module's GPU code", _warn_of_missing_code, torch, [os.path.realpath(file)])
-        return result
-
-    vars(watched)["_fusedops_wrapper"] = True
-    return watched
+def _load(load: Callable[..., Any], owner: object, *given: Any, **named: Any) -> Any:
+    """In place of a method that takes a module's spec or a library's path."""
+    what = next(iter((*given, *named.values())), "")
+    file = str(getattr(what, "origin", what))
+    try:
+        result = load(owner, *given, **named)
+    except (ImportError, OSError) as error:
+        imports.attempt("its look at a module that does not load", _explain, error, file)
+        raise
+    torch = sys.modules.get("torch")
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        imports.attempt("its look at a module's GPU code", _warn_of_missing_code, torch, [os.path.realpath(file)])
+    return result
 
 
 def watch(torch: ModuleType) -> None:
     """Asking about the GPU would start CUDA, so that waits until the program has."""
-    loader: Any = ExtensionFileLoader
-    if torch.__name__ != "torch" or sys.platform != "linux" or hasattr(loader.create_module, "_fusedops_wrapper"):
-        return
-    loader.create_module = _watching(loader.create_module, lambda spec: str(spec.origin))
-    operators = type(torch.ops)
-    operators.load_library = _watching(operators.load_library, str)
-    torch.cuda._lazy_call(lambda: imports.attempt("its look at modules' GPU code", _look_at_loaded_modules, torch))
+    if torch.__name__ == "torch" and sys.platform == "linux":
+        around(ExtensionFileLoader, "create_module", _load)
+        around(type(torch.ops), "load_library", _load)
+        torch.cuda._lazy_call(lambda: imports.attempt("its look at modules' GPU code", _look_at_loaded_modules, torch))

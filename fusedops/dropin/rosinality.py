@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops._log import warn
 from fusedops.dropin.operands import companion
 from fusedops.ops import bias_act as bias_act_op
 from fusedops.ops import upfirdn2d as upfirdn2d_op
@@ -35,8 +35,7 @@ def fused_bias_act(
 
 def upfirdn2d(input: Tensor, kernel: Tensor, *geometry: Any) -> Tensor:
     if getattr(kernel, "requires_grad", False):
-        advice = "this repository's upfirdn2d gives its kernel no gradient. To train one, call fusedops.upfirdn2d."
-        warnings.warn(advice, RuntimeWarning, stacklevel=2)
+        warn("This repository's upfirdn2d gives its kernel no gradient. To train one, call fusedops.upfirdn2d.")
     return _upfirdn2d(input, kernel, *geometry)
 
 

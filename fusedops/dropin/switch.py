@@ -7,9 +7,9 @@ import site
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
+from fusedops._files import replacing
 from fusedops.dropin import STARTUP_FOLDER
 
 _NAME = "fusedops-dropin.pth"
@@ -36,17 +36,13 @@ def existing() -> list[Path]:
 
 
 def write(file: Path) -> None:
-    """A process that starts meanwhile never sees half a line, and several may write at once."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".fusedops-") as folder:
-        partial = Path(folder, _NAME)
-        partial.write_text(CONTENT, encoding="ascii")
-        partial.chmod(0o644)  # Every user of the environment reads it, whatever our umask is.
-        try:
-            partial.replace(file)
-        except PermissionError:  # Windows replaces no file that a starting process has open.
-            if not file.is_file() or file.read_text(encoding="ascii") != CONTENT:
-                raise
+    try:
+        with replacing(file) as partial:
+            partial.write_text(CONTENT, encoding="ascii")
+            partial.chmod(0o644)  # Every user of the environment reads it, whatever our umask is.
+    except PermissionError:  # Windows replaces no file that a starting process has open.
+        if not file.is_file() or file.read_text(encoding="ascii") != CONTENT:
+            raise
 
 
 def activates_new_processes() -> bool:

@@ -1,4 +1,5 @@
 """Replays a function of tensors as a CUDA graph. Private, and knows no network.
 
-policy.py decides when to capture, slots.py keeps the graphs and their memory, and cuda.py makes the calls to CUDA.
+keys.py says which calls may share a graph, and policy.py when to capture, keep, evict or give up. Both are pure.
+slots.py keeps the graphs and carries those decisions out, and only cuda.py calls CUDA.
 """

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedops import _compat
 from fusedops.graphs import branch
 from fusedops.graphs.nested import mapped, tensors_in
+from fusedops.graphs.policy import Layout
 
 # Before 2.3, only the capturing stream's allocations go to a graph's pool (pytorch#114320).
 IS_SUPPORTED = _compat.TORCH_VERSION >= (2, 3)
@@ -88,20 +89,20 @@ def watch_allocator(before_emptying: Callable[[], None], after_limiting: Callabl
         "_accelerator_emptyCache": emptying,
         "_cuda_setMemoryFraction": limiting,
     }
-    for name, wrapper in wrappers.items() if IS_SUPPORTED else ():
-        if hasattr(_private, name):
+    for name, wrapper in wrappers.items():
+        if IS_SUPPORTED and hasattr(_private, name):
             setattr(_private, name, functools.partial(wrapper, getattr(_private, name)))
 
 
 @functools.lru_cache(maxsize=None)
-def _streams(device: torch.device, name: str) -> tuple[Any, Any]:
+def _streams(device: torch.device, name: str) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     """cuBLAS keeps a workspace for each stream, in the pool of the first graph that needs it, so pools cannot share
     streams. torch deals streams out from small sets, and programs seldom compute on those of high priority."""
     return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
 
 
 @functools.lru_cache(maxsize=64)
-def _current_stream(device: torch.device, handle: int) -> Any:
+def _current_stream(device: torch.device, handle: int) -> torch.cuda.Stream:
     """For the one that has this handle. Asking torch takes as long as launching a graph."""
     return torch.cuda.current_stream(device)
 
@@ -117,28 +118,40 @@ class Graph(NamedTuple):
     """Its tensors do not own their memory. Inputs are written just before a replay and results are read just after it,
     so the pool's other graphs may use that memory too."""
 
-    recorded: Any
+    recorded: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: Any
 
 
-class Pool:
-    """The memory that some graphs of the current device share. Their replays take turns.
+class SideStream(NamedTuple):
+    stream: torch.cuda.Stream
 
-    It begins as one piece of `slab` bytes. torch never joins pieces, so a pool that grew piece by piece would take up
-    to twice what its graphs need.
-    """
+    def wait_for_main(self) -> None:
+        self.stream.wait_stream(torch.cuda.current_stream())
 
-    def __init__(self, device: torch.device, name: str, slab: int, has_backward: bool) -> None:
-        self.size, self.slab, self.has_backward = 0, slab, has_backward
+    def run(self, work: Callable[[], branch.Result]) -> branch.Result:
+        """The main stream's later kernels wait for those of `work`."""
+        main = torch.cuda.current_stream()
+        try:
+            with torch.cuda.stream(self.stream):
+                return work()
+        finally:
+            main.wait_stream(self.stream)
+
+
+class GraphPool:
+    """The memory that some graphs of the current device share. Their replays take turns."""
+
+    def __init__(self, device: torch.device, name: str, layout: Layout) -> None:
+        self.size, self.layout = 0, layout
         self._device, self._handle = device, torch.cuda.graph_pool_handle()
         self._stream, self._side_stream = _streams(device, name)
         self._last_replay = torch.cuda.Event()
-        self._recorded: list[Any] = []
+        self._recorded: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, passes: Sequence[Pass]) -> list[Graph]:
         """A later pass may read what an earlier one has left in the pool. Nothing runs on the GPU."""
-        if self.slab and not self._recorded:
+        if self.layout.slab and not self._recorded:
             self._capture(Pass([], self._reserve_slab))  # This graph is never replayed.
         graphs = [self._capture(each) for each in passes]
         unowned = {id(tensor): _compat.unowned(tensor) for tensor in tensors_in(graphs)}
@@ -172,9 +185,9 @@ class Pool:
         with torch.enable_grad():
             x = torch.empty(8, 8, dtype=torch.float32, device=self._device, requires_grad=True)
             y = torch.addmm(x[0], x, x)
-            if self.has_backward:
+            if self.layout.has_backward:
                 torch.autograd.grad(y, x, x.detach())
-        torch.UntypedStorage(self.slab, device=self._device)
+        torch.UntypedStorage(self.layout.slab, device=self._device)
 
     def _capture(self, one: Pass) -> Graph:
         """torch's own helper would also wait for the GPU and empty the allocator's cache."""
@@ -188,7 +201,7 @@ class Pool:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
                 recorded.capture_begin(self._handle, capture_error_mode="thread_local")
                 try:
-                    with branch.offering(self._side_stream):
+                    with branch.offering(SideStream(self._side_stream)):
                         inputs = [_allocate(like, self._device) for like in one.inputs]
                         result = one.function(inputs)
                 finally:
@@ -200,7 +213,7 @@ class Pool:
         self.size += max(torch.cuda.memory_reserved() - reserved, 0)
         return Graph(recorded, inputs, result)
 
-    def _end(self, recorded: Any) -> None:
+    def _end(self, recorded: torch.cuda.CUDAGraph) -> None:
         try:
             recorded.capture_end()
         except RuntimeError:

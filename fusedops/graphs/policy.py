@@ -1,13 +1,70 @@
-"""When a call is worth capturing. It touches neither torch nor a GPU."""
+"""When to capture a call, and when to keep, renew or evict a pool of graphs. It touches neither torch nor a GPU."""
 
 from __future__ import annotations
 
-from typing import Hashable
+import enum
+from typing import Hashable, NamedTuple
 
 FIRST_CALLS_BEFORE_CAPTURE = 3
-# A capture takes about as long as this many replays save.
-_REPLAYS_THAT_PAY = 25
+MAX_RECORDINGS = 32  # In each pool.
+MEMORY_SHARE = 0.1  # Of what the process may have, for all of a device's pools. It is doubled by a backward pass.
+LITTLE = 1 << 28  # Bytes that are not worth giving up graphs for.
+LEAST_SLAB = 1 << 25  # A call that needs fewer bytes reserves none in advance.
+_SLAB_SLACK = 1.2  # A pool may grow this much beyond its slab.
+_REPLAYS_THAT_PAY = 25  # A capture takes about as long as this many replays save.
 _MAX_KEYS = 256
+
+
+class State(enum.Enum):
+    """Of a key that has no graph."""
+
+    NEW = enum.auto()
+    COUNTING = enum.auto()  # It has not yet repeated often enough.
+    BACKING_OFF = enum.auto()  # Its capture has failed, or could not begin.
+    BOUND_BY_GPU = enum.auto()  # A graph would save it nothing.
+    DUE = enum.auto()
+
+
+class Fate(enum.Enum):
+    """Of a pool, when another call is to be captured."""
+
+    KEEP = enum.auto()
+    RENEW = enum.auto()  # It is freed for a reason that seldom recurs, and its calls are captured again at once.
+    EVICT = enum.auto()  # It is freed, and its calls must earn their graphs again.
+
+
+class Memory(NamedTuple):
+    """Of one device, in bytes."""
+
+    available: int  # What the process could still have for tensors or graphs.
+    allowed: int  # The most that it may have in all.
+    is_training: bool  # Some graph has a backward pass, or is about to.
+
+    def obstacle(self, total: int) -> str | None:
+        """Why the device's pools may not grow to `total`, if they may not."""
+        return "GPU memory is short" if self.available < 2 * self._share() * self.allowed else self.excess(total)
+
+    def excess(self, total: int) -> str | None:
+        if total <= self._share() * self.allowed:
+            return None
+        return f"graphs would keep more than {self._share():.0%} of the GPU memory that the process may use"
+
+    def _share(self) -> float:
+        return 2 * MEMORY_SHARE if self.is_training else MEMORY_SHARE
+
+
+class Layout(NamedTuple):
+    """Of a pool. torch never joins pieces of memory, so a pool begins as one slab that is large enough."""
+
+    slab: int = 0
+    has_backward: bool = False
+
+    def fate(self, wanted: Layout, recordings: int, has_lost_weights: bool) -> Fate:
+        if has_lost_weights or recordings >= MAX_RECORDINGS:
+            return Fate.EVICT
+        is_too_small = wanted.slab > _SLAB_SLACK * self.slab
+        lacks_backward = wanted.has_backward and not self.has_backward
+        return Fate.RENEW if is_too_small or lacks_backward else Fate.KEEP
 
 
 class _History:
@@ -25,10 +82,11 @@ class Policy:
     def __init__(self) -> None:
         self.calls_before_capture = FIRST_CALLS_BEFORE_CAPTURE
         self.captures = self.replays = 0  # Of the present pool.
+        self._slab = 0  # It outlasts a renewal, so that the largest call still fits.
         self._histories: dict[Hashable, _History] = {}
 
-    def should_capture(self, key: Hashable, is_beside_graphs: bool, is_bound_by_gpu: bool) -> bool:
-        """Counts a call that has no graph.
+    def count_call(self, key: Hashable, is_beside_graphs: bool, is_bound_by_gpu: bool) -> State:
+        """For a call that has no graph.
 
         Without a graph it would need its memory on top of that of other calls' graphs. So beside those it is captured
         as soon as it repeats, even if the GPU and not Python bounds its speed.
@@ -38,23 +96,33 @@ class Policy:
         history = self._histories.setdefault(key, _History())
         history.calls += 1
         history.calls_since_eviction += 1
-        if history.calls < max(history.calls_before_retry, 2):
-            return False
-        return is_beside_graphs or (not is_bound_by_gpu and history.calls_since_eviction >= self.calls_before_capture)
+        if history.calls == 1:
+            return State.NEW
+        if history.calls < history.calls_before_retry:
+            return State.BACKING_OFF
+        if is_beside_graphs:
+            return State.DUE
+        if is_bound_by_gpu:
+            return State.BOUND_BY_GPU
+        return State.DUE if history.calls_since_eviction >= self.calls_before_capture else State.COUNTING
+
+    def layout_for(self, need: int, has_backward: bool) -> Layout:
+        """For a pool that suits a call of `need` bytes, and the earlier ones too."""
+        if need >= LEAST_SLAB:
+            self._slab = max(self._slab, need)
+        return Layout(self._slab, has_backward)
 
     def note_failure(self, key: Hashable) -> None:
         """The cause may pass, as another thread or a shortage of memory does. Each try waits four times as long."""
         history = self._histories.setdefault(key, _History())
         history.calls_before_retry = 4 * history.calls
 
-    def note_renewal(self) -> None:
-        """The pool was freed for a reason of our own that seldom recurs, so its calls are captured again at once."""
+    def note_freed(self, fate: Fate) -> None:
+        """After an eviction the program may need the memory again, so graphs that have not paid must wait longer."""
+        if fate is Fate.EVICT:
+            has_paid = self.replays >= _REPLAYS_THAT_PAY * self.captures
+            self.calls_before_capture = FIRST_CALLS_BEFORE_CAPTURE if has_paid else 2 * self.calls_before_capture
+            self._slab = 0
+            for history in self._histories.values():
+                history.calls_since_eviction = 0
         self.captures = self.replays = 0
-
-    def note_eviction(self) -> None:
-        """The pool was freed because the program needed that, and it may do so again."""
-        has_paid = self.replays >= _REPLAYS_THAT_PAY * self.captures
-        self.calls_before_capture = FIRST_CALLS_BEFORE_CAPTURE if has_paid else 2 * self.calls_before_capture
-        self.captures = self.replays = 0
-        for history in self._histories.values():
-            history.calls_since_eviction = 0

@@ -10,7 +10,7 @@ from types import FrameType
 # The threads that these packages start show progress, feed queues, write logs or serve a notebook.
 _HARMLESS = {"tqdm", "multiprocessing", "imageio_ffmpeg", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"}
 _HARMLESS_IN_TORCH = "torch.utils.data._utils.pin_memory"
-READER = "fusedops-reader"  # Begins the names of our own threads, which only decode images.
+OURS = "fusedops-cpu"  # Begins the names of our own threads, which never use the GPU.
 
 
 def _is_harmless(frame: FrameType) -> bool:
@@ -20,5 +20,5 @@ def _is_harmless(frame: FrameType) -> bool:
 
 
 def might_use_gpu() -> bool:
-    ours = {threading.get_ident(), *(each.ident for each in threading.enumerate() if each.name.startswith(READER))}
+    ours = {threading.get_ident(), *(each.ident for each in threading.enumerate() if each.name.startswith(OURS))}
     return not all(_is_harmless(frame) for thread, frame in sys._current_frames().items() if thread not in ours)

@@ -1,4 +1,5 @@
-"""Fused forms of the known generators' methods. Private: `fusedops.accelerate` and the drop-in are the ways in.
+"""Runs the known methods of a network in fused form. Private: `fusedops.accelerate` and the drop-in are the ways in.
 
-Importing this package imports no torch, so that `fusedops scan` can use its table.
+The modules here are the engine, which knows no family. families/ has a folder for each. docs/extending.md shows a
+call's way through them.
 """

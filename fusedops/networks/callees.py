@@ -11,7 +11,8 @@ import functools
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Iterable, Iterator
 
-from fusedops.networks import digests, recognition
+from fusedops.networks import catalogue, definitions
+from fusedops.networks.state import keep, learned
 
 # Their own functions are taken as they are. The methods of extension types count as `builtins`.
 _LIBRARIES = {
@@ -30,7 +31,7 @@ _LIBRARIES = {
 
 
 @functools.lru_cache(maxsize=1024)
-def _paths(code: CodeType) -> frozenset[tuple[str, ...]]:
+def names_read(code: CodeType) -> frozenset[tuple[str, ...]]:
     """Each global name that the code reads, or `self`, with the attributes that it then takes."""
     paths: list[list[str]] = []
     is_open = False
@@ -44,20 +45,22 @@ def _paths(code: CodeType) -> frozenset[tuple[str, ...]]:
             is_open = operation == "LOAD_GLOBAL" or is_self
             if is_open:
                 paths.append([name])
-    inner = (_paths(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    inner = (names_read(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(map(tuple, paths)).union(*inner)
 
 
 @functools.lru_cache(maxsize=1024)
 def attributes_read(code: CodeType) -> frozenset[str]:
-    return frozenset(path[1] for path in _paths(code) if path[0] == "self" and len(path) > 1)
+    return frozenset(path[1] for path in names_read(code) if path[0] == "self" and len(path) > 1)
 
 
-def _package(name: Any) -> str:
-    return str(name).partition(".")[0]
+def _package(module_name: object) -> str:
+    """Our plain networks count as an author's code."""
+    parts = str(module_name).split(".")
+    return "plain" if parts[0] == "fusedops" and parts[-1].startswith("plain") else parts[0]
 
 
-def _home(value: Any) -> str:
+def _home(value: object) -> str:
     """The package whose code runs when this is called. `functools.wraps` cannot disguise that."""
     value = getattr(value, "__func__", value)
     if isinstance(value, FunctionType):
@@ -65,19 +68,20 @@ def _home(value: Any) -> str:
     return _package(value.__module__ if isinstance(value, type) else type(value).__module__)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 class Callees:
     """Of some known methods together."""
 
-    def __init__(self, methods: Iterable[Any]) -> None:
+    def __init__(self, methods: Iterable[FunctionType]) -> None:
         self.obstacle: str | None = None
+        self.culprit: object = None  # The callee that `obstacle` is about.
         self._places: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
-        self._functions: list[Any] = []
+        self.functions: list[FunctionType] = []  # The methods, and all that they call apart from libraries.
         for method in methods:
-            self._follow(recognition.unwrapped(method), False)
+            self._follow(definitions.unwrapped(method), False)
         self._namespaces = [namespace for namespace, _ in self._places.values()]
         self._names = [name for _, name in self._places.values()]
         self._values = self._present_values()
@@ -104,20 +108,21 @@ class Callees:
             for namespace, name, _, new in replaced:
                 namespace[name] = new
 
-    def _present_values(self) -> list[Any]:
+    def _present_values(self) -> list[object]:
         return list(map(dict.get, self._namespaces, self._names))
 
-    def _present_codes(self) -> list[Any]:
+    def _present_codes(self) -> list[tuple[int, int]]:
         """A notebook's autoreload changes a function in place."""
-        return [(id(function.__code__), id(function.__defaults__)) for function in self._functions]
+        return [(id(function.__code__), id(function.__defaults__)) for function in self.functions]
 
-    def _follow(self, function: Any, is_within_op: bool) -> None:
-        if function in self._functions:
+    def _follow(self, function: FunctionType, is_within_op: bool) -> None:
+        if function in self.functions:
             return
-        self._functions.append(function)
+        self.functions.append(function)
         is_ours = _home(function) == "fusedops"
-        is_within_op = is_within_op or (not is_ours and recognition.form_of(function) == "op")
-        for root, *attributes in _paths(function.__code__):
+        method = None if is_ours else definitions.method_of(function)
+        is_within_op = is_within_op or (method is not None and method.is_op)
+        for root, *attributes in names_read(function.__code__):
             value = function.__globals__.get(root)
             if is_ours and not (isinstance(value, ModuleType) and _package(value.__name__) in _LIBRARIES):
                 continue
@@ -133,9 +138,9 @@ class Callees:
         if isinstance(value, ModuleType) and path[1:]:
             self._resolve(vars(value), path[1:], is_within_op)
         elif callable(value):
-            callee = recognition.unwrapped(value)
+            callee = definitions.unwrapped(value)
             if not _is_original(callee, name, namespace, is_within_op):
-                self.obstacle = f"it calls {name}, which has been edited or replaced"
+                self.obstacle, self.culprit = f"it calls {name}, {_fault_of(callee)}", callee
             elif isinstance(callee, FunctionType) and _home(callee) not in _LIBRARIES:
                 self._follow(callee, is_within_op)
 
@@ -147,24 +152,22 @@ def _is_original(callee: Any, name: str, namespace: dict[str, Any], is_within_op
         return True
     if _package(namespace.get("__name__")) in _LIBRARIES:
         return home in _LIBRARIES
-    if name in digests.NAMES and not is_within_op:
-        return recognition.form_of(callee) is not None and callee.__qualname__ == name
+    if name in catalogue.load().names and not is_within_op:
+        return definitions.method_of(callee) is not None and callee.__qualname__ == name
     if home in _LIBRARIES:
         return True
     if isinstance(callee, type):
         return callee.__qualname__ == name and callee.__module__ == namespace.get("__name__")
     is_there = isinstance(callee, FunctionType) and callee.__globals__ is namespace and callee.__qualname__ == name
-    return is_there and recognition.is_as_defined(callee)
+    return is_there and definitions.definition_of(callee) is not None
 
 
-_found: dict[tuple[Any, ...], Callees] = {}
+def _fault_of(callee: object) -> str:
+    reason = definitions.identity_of(callee).reason if isinstance(callee, FunctionType) else ""
+    return "which has been edited or replaced" if reason in ("", definitions.DIFFERS) else f"and {reason}"
 
 
-def of(methods: tuple[Any, ...]) -> Callees:
+def of(methods: tuple[FunctionType, ...]) -> Callees:
     """The same object for as long as nothing is replaced."""
-    found = _found.get(methods)
-    if found is None or not found.are_unchanged():
-        if len(_found) >= 64:
-            _found.clear()
-        found = _found[methods] = Callees(methods)
-    return found
+    found = learned.callees.get(methods)
+    return found if found is not None and found.are_unchanged() else keep(learned.callees, methods, Callees(methods))

@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.graphs import slots
+from fusedops.graphs import policy, slots
 from fusedops.networks import checks, evaluation, replays, training
+from fusedops.networks.blueprints import Unusual
 from fusedops.networks.checks import Route
 from fusedops.networks.draws import Draws
-from fusedops.networks.methods import AsWritten
-from fusedops.networks.plans import Level, Path, Plan, Unusual
+from fusedops.networks.plans import Level, Path, Plan
+from fusedops.networks.state import learned
+from fusedops.networks.steps import AsWritten
 
 
 def _paths_to_check(plan: Plan) -> tuple[Path, ...]:
@@ -40,12 +42,12 @@ def _replayed(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
 
 
 def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
-    if plan.function in checks.distrusted:
+    if plan.function in learned.distrusted:
         return AsWritten("it has failed a check")
     ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
     if not checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours):
         return AsWritten("it has passed no check")
-    if plan.method.is_chain and max(plan.similar.needs.values(), default=slots.LITTLE) >= slots.LITTLE:
+    if plan.method.is_chain and max(plan.similar.needs.values(), default=policy.LITTLE) >= policy.LITTLE:
         slots.make_room(plan.device)
     if plan.is_one_node:
         return training.call(plan, inputs, draws, None)

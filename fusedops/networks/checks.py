@@ -9,20 +9,23 @@ from __future__ import annotations
 import contextlib
 import enum
 import time
-import weakref
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops import _compat
-from fusedops._settings import CHECKS, warn
+from fusedops._log import warn
+from fusedops._settings import CHECKS
 from fusedops.graphs import cuda, slots, threads
+from fusedops.graphs.policy import Fate
 from fusedops.networks import comparison, evaluation, log
 from fusedops.networks.comparison import Samples
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
 from fusedops.networks.plans import Path, Plan
+from fusedops.networks.schedules import Schedule
+from fusedops.networks.state import learned
 
 # Takes the inputs, a path, its cotangents and the random numbers.
 Evaluate = Callable[[Sequence[Tensor], Path, Sequence[Tensor], Draws], Gradients]
@@ -34,41 +37,14 @@ _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
 _ATTEMPTS, _JITTER = 3, 2**-5
 _ROUNDING = 2**-11  # That of float16 and TF32.
 # One for each trial of what rounding does to the author's results. A discriminator's few scores may be near 0, and one
-# trial may then show little by chance. A larger incoming gradient shows what his float16 layers lose by underflow.
+# trial may then show little by chance. A larger incoming gradient shows what the float16 layers lose by underflow.
 _TRIAL_GAINS = (1, 16, 1, 1, 1)
-_FIRST_INTERVAL, _GROWTH = 8, 4  # In calls.
-# Checks after the first may take this many seconds, and then this share of the time that passes.
-_ALLOWANCE, _SHARE_OF_TIME = 0.3, 0.005
-_LONGEST_GAP = 1  # Seconds between calls. A longer pause must not save up checks for the next burst of work.
-
-distrusted: set[Any] = set()  # The authors' functions that run as written from now on.
-# The calls of training.py, by their ids. Unlike a WeakSet, this can be listed while another thread adds to it.
-awaiting_backward: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_ORDERS = ("its result", "a gradient", "a second derivative")
 
 
 class Route(enum.Enum):
     FUSED = "fused form"
     GRAPH = "CUDA graph"
-
-
-class _Budget:
-    """The seconds that later checks may take."""
-
-    def __init__(self) -> None:
-        self.seconds, self._last_call = _ALLOWANCE, time.monotonic()
-
-    def count_call(self) -> None:
-        before, self._last_call = self._last_call, time.monotonic()
-        self.seconds += _SHARE_OF_TIME * min(self._last_call - before, _LONGEST_GAP)
-
-
-_budget = _Budget()
-
-
-class _Schedule:
-    def __init__(self) -> None:
-        self.has_passed = False
-        self.calls, self.next_check = 0, 1
 
 
 class _Trial(NamedTuple):
@@ -83,8 +59,8 @@ class _Inconclusive(Exception):
 
 
 def distrust(plan: Plan, what: str) -> None:
-    if plan.function not in distrusted:
-        distrusted.add(plan.function)
+    if plan.function not in learned.distrusted:
+        learned.distrusted.add(plan.function)
         slots.free_all()
         warn(
             f"fusedops has stopped accelerating {log.name_of(plan.function)}: {what}. The program gets the results "
@@ -121,10 +97,12 @@ class _Check:
     def make_room(self) -> None:
         """Beside the graphs' memory, or what we keep for backward passes, the author's code would raise the peak."""
         if self._plan.method.is_chain:
-            for call in filter(None, [reference() for reference in awaiting_backward.valuerefs()]):
-                call.free_memory()
+            for reference in learned.awaiting_backward.valuerefs():
+                visit = reference()
+                if visit is not None:
+                    visit.free_memory()
             self.recapture_seconds += slots.seconds_to_recapture(self._plan.device)
-            slots.make_room(self._plan.device, is_for_a_check=True)
+            slots.make_room(self._plan.device, Fate.RENEW)
             cuda.empty_cache()
 
     def _generator(self, seed: int) -> torch.Generator:
@@ -193,13 +171,14 @@ class _Check:
             if not found:
                 return None
             paths = list(found)
-        return f"{found[paths[0]]} for {('its result', 'a gradient', 'a second derivative')[len(paths[0])]}"
+        first = paths[0]
+        return f"{found[first]} for {_ORDERS[len(first)]}"
 
 
 def _can_afford_repeat(device: torch.device) -> bool:
     """It frees the graphs, and beside another thread they could not be captured again."""
     seconds = slots.seconds_to_recapture(device)
-    return seconds < _budget.seconds and not (seconds and threads.might_use_gpu())
+    return seconds < learned.budget.seconds and not (seconds and threads.might_use_gpu())
 
 
 def allow(
@@ -218,14 +197,13 @@ def allow(
     """
     if not CHECKS.is_on():
         return True
-    schedule: _Schedule = plan.similar.checks.setdefault((route, paths), _Schedule())
-    schedule.calls += 1
-    _budget.count_call()
+    schedule = plan.similar.schedules.setdefault((route, paths), Schedule())
+    learned.budget.count_call()
     is_repeat = schedule.has_passed
-    if schedule.calls < schedule.next_check or not _compat.may_synchronize():
+    if not schedule.count_call() or not _compat.may_synchronize():
         return is_repeat
     if is_repeat and not _can_afford_repeat(plan.device):
-        schedule.next_check += _FIRST_INTERVAL
+        schedule.postpone()
         return True
 
     check, start = _Check(plan, inputs, ours), time.monotonic()
@@ -235,16 +213,16 @@ def allow(
         difference = check.difference(paths, is_ours_first)
     except _Inconclusive as reason:
         log.note(plan.function, f"could not be checked: {reason}")
-        schedule.next_check = 2 * schedule.calls
+        schedule.note_inconclusive()
         return is_repeat
     finally:
         if is_repeat:
-            _budget.seconds -= time.monotonic() - start + check.recapture_seconds
+            learned.budget.seconds -= time.monotonic() - start + check.recapture_seconds
     if difference:
         distrust(plan, f"its {route.value} gave {difference}")
         return False
     log.note(plan.function, f"has a {route.value} that agrees with it")
-    schedule.has_passed, schedule.next_check = True, max(_FIRST_INTERVAL, _GROWTH * schedule.calls)
+    schedule.note_pass()
     return True
 
 

@@ -39,10 +39,10 @@ class Draws:
         self._taken += 1
         return self.tensors[self._taken - 1]
 
-    def randn(self, *shape: Any, device: Any = None) -> Tensor:
+    def randn(self, *shape: Any, device: torch.device | None = None) -> Tensor:
         return self.take(Draw(torch.randn, _as_tuple(shape)))
 
-    def rand(self, *shape: Any, device: Any = None) -> Tensor:
+    def rand(self, *shape: Any, device: torch.device | None = None) -> Tensor:
         return self.take(Draw(torch.rand, _as_tuple(shape)))
 
 
@@ -60,10 +60,10 @@ class DrawingTorch:
         return getattr(torch, name)
 
 
-def with_globals(function: Any, **names: Any) -> Callable[..., Any]:
+def with_globals(function: FunctionType, **names: object) -> Callable[..., Any]:
     """The same code, for which these global names mean something else."""
     return FunctionType(function.__code__, {**function.__globals__, **names}, argdefs=function.__defaults__)
 
 
-def with_our_torch(function: Callable[..., Any], draws: Draws) -> Callable[..., Any]:
+def with_our_torch(function: FunctionType, draws: Draws) -> Callable[..., Any]:
     return with_globals(function, torch=DrawingTorch(draws))

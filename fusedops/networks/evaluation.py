@@ -19,18 +19,27 @@ from fusedops.ops.replay import at_each_launch
 Gradients = List[Optional[Tensor]]  # For the inputs that a path's last level wants.
 
 
-def gradfix_of(plan: Plan) -> dict[str, Any]:
-    """The globals of the repository's conv2d_gradfix module, or nothing."""
-    names = plan.function.__globals__
-    gradfix = names.get("conv2d_gradfix") or getattr(names.get("conv2d_resample"), "conv2d_gradfix", None)
-    return getattr(gradfix, "__dict__", {})
+def repository_switches(plan: Plan) -> dict[str, bool]:
+    """The present values of the method's WeightSwitch and its companions."""
+    switch = plan.method.weight_switch
+    if switch is None:
+        return {}
+    names = switch.namespace(plan.function)
+    return {name: names[name] for name in (switch.name, *switch.companions) if name in names}
+
+
+def is_weight_switch_on(plan: Plan) -> bool:
+    switch = plan.method.weight_switch
+    return switch is not None and bool(switch.namespace(plan.function).get(switch.name))
 
 
 @contextlib.contextmanager
-def gradfix_set(plan: Plan, **switches: bool) -> Iterator[None]:
-    names = gradfix_of(plan)
-    before = {name: names[name] for name, value in switches.items() if names.get(name, value) != value}
-    names.update({name: switches[name] for name in before})
+def switches_set(plan: Plan, wanted: dict[str, bool]) -> Iterator[None]:
+    """Only those that differ are written, since other threads share them."""
+    switch = plan.method.weight_switch
+    names = {} if switch is None else switch.namespace(plan.function)
+    before = {name: names[name] for name, value in wanted.items() if names.get(name, value) != value}
+    names.update({name: wanted[name] for name in before})
     try:
         yield
     finally:
@@ -69,7 +78,8 @@ def differentiate(plan: Plan, earlier: Stage, level: Level, cotangent: Tensor, i
         return Stage(leaves, [None] * len(level.wanted), earlier.mode)
     earlier.mode.rules.skips_weights = not plan.wants_weights(level)
     # A fused call is only asked for what that switch leaves alone, and its unfused layers must not lose more.
-    with gradfix_set(plan, weight_gradients_disabled=level.skips_weights and not earlier.mode.is_fused):
+    switch, is_on = plan.method.weight_switch, level.skips_weights and not earlier.mode.is_fused
+    with switches_set(plan, {} if switch is None else {switch.name: is_on}):
         wanted, creates_graph = [leaves[index] for index in level.wanted], keeps_graph or not is_last
         found = torch.autograd.grad(differentiable, wanted, cotangent, create_graph=creates_graph, allow_unused=True)
     return Stage(leaves, list(found), earlier.mode)
@@ -97,7 +107,7 @@ def _sampling_memory(plan: Plan, path: Path) -> Iterator[None]:
 
 def measuring(plan: Plan, path: Path) -> ContextManager[None]:
     """Learn the memory that a fused computation needs, the first time that it runs."""
-    is_wanted = plan.method.role is not None and path not in plan.similar.needs
+    is_wanted = plan.method.pool is not None and path not in plan.similar.needs
     return _sampling_memory(plan, path) if is_wanted else contextlib.nullcontext()
 
 
@@ -113,13 +123,13 @@ def cotangents_like(plan: Plan, inputs: Sequence[Tensor], path: Path) -> list[cu
     """The first level's is like the result, and a later one's like the input that the level before it wants."""
     if not path:
         return []
-    result = plan.result_like or (inputs[0].shape, inputs[0].dtype)  # The augmentation keeps those of its images.
+    result = plan.result_like or (inputs[0].shape, inputs[0].dtype)  # `Method.finish` keeps those of its argument.
     earlier = [inputs[level.wanted[0]] for level in path[:-1]]
     return [cuda.Input(*result), *(cuda.Input(tensor.shape, tensor.dtype) for tensor in earlier)]
 
 
 def made_up_cotangents(plan: Plan, inputs: Sequence[Tensor], path: Path, generator: torch.Generator) -> list[Tensor]:
-    """Of sizes at which float16 layers neither underflow, as StyleGAN3's do under a real loss, nor overflow."""
+    """Of sizes at which float16 layers neither underflow, as some do under a real loss, nor overflow."""
     likes = cotangents_like(plan, inputs, path)
     made = [torch.randn(like.shape, dtype=like.dtype, device=plan.device, generator=generator) for like in likes]
     for first in made[:1]:

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+from types import FunctionType
 
+from fusedops import _log
 from fusedops._settings import LOG
 
-_said: set[str] = set()
+
+def name_of(function: FunctionType) -> str:
+    has_no_file = "__file__" not in function.__globals__ and function.__module__ != "__main__"
+    return f"{function.__qualname__} of {'a pickle' if has_no_file else function.__module__}"
 
 
-def name_of(function: Any) -> str:
-    module = "a pickle" if function.__module__.startswith("_imported_module_") else function.__module__
-    return f"{function.__qualname__} of {module}"
-
-
-def note(function: Any, what: str) -> None:
-    if not LOG.is_on():
-        return
-    line = f"fusedops: {name_of(function)} {what}."
-    if line not in _said:
-        _said.add(line)
-        print(line, file=sys.stderr)
+def note(function: FunctionType, what: str) -> None:
+    if LOG.is_on():
+        _log.say(f"{name_of(function)} {what}.")

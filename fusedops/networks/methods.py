@@ -1,18 +1,29 @@
-"""What a family states about each of its known methods."""
+"""What a family's table states about each of its methods."""
 
 from __future__ import annotations
 
 import enum
-from typing import Any, Callable, Mapping, NamedTuple, Tuple, Union
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence, Tuple, Union
 
 from torch import Tensor
 
-from fusedops.graphs.slots import Role
-from fusedops.networks.draws import Draws
+if TYPE_CHECKING:
+    from fusedops.networks.draws import Draws
+    from fusedops.networks.twins import Twin
+
+PLAIN = "plain"  # In place of a repository's name, for the version in the family's own plain network.
+
+Arguments = Mapping[str, Any]  # Those of a call, by name, without the ones that it leaves at their defaults.
 
 
-class AsWritten(str):
-    """The reason why a call is left to the author's code."""
+class Pool(enum.Enum):
+    """Of graphs. They are apart so that what a generator's forward pass keeps outlasts the calls before its backward
+    pass."""
+
+    MAIN = enum.auto()
+    FROZEN_DISCRIMINATOR = enum.auto()  # One that is being trained takes MAIN.
+    MAPPING_AND_AUGMENT = enum.auto()  # These need next to no memory.
 
 
 class Unshaped(enum.Enum):
@@ -24,31 +35,64 @@ class Unshaped(enum.Enum):
 Shape = Union[Tuple[Union[int, str], ...], Unshaped]
 
 
-class Method(NamedTuple):
-    """The defaults are those of a method that runs as written, on its fused children."""
+class WeightSwitch(NamedTuple):
+    """A global of the repository that makes its backward passes leave out the gradients of weights."""
 
-    # The fused form. flow.py says what it takes and returns.
+    namespace: Callable[[FunctionType], dict[str, Any]]  # Finds, from the author's method, the dict that holds it.
+    name: str
+    companions: tuple[str, ...]  # Other globals there that bear on a forward pass's backward pass.
+    # Whether it leaves the gradients of this call's arguments as they are.
+    is_harmless: Callable[[Twin, Arguments], bool]
+
+
+class Method(NamedTuple):
+    """A row of a table. With only a name and versions, it runs as written, and is safe to call within a graph."""
+
+    name: str  # "Class.method" or "function"
+    versions: Mapping[str, str]  # For each digest, a repository that has it. They all compute the same.
+
+    # The fused form. steps.py says what it takes and returns.
     step: Callable[..., Any] | None = None
+    # The fused form of a torch.nn.Sequential among its children.
+    sequence_step: Callable[..., Any] | None = None
     # The float32 tensors that a step may read from the module. It takes every other attribute for a number or a string.
     tensors: Mapping[str, Shape] | None = None
     # The program's own calls of it are accelerated, and not only those that another known method makes.
     is_entry: bool = False
-    # It only hands feature maps from one child to the next, so those may leave their last pass to the next.
+    # It hands each result of a child to one other child only, so a child may leave its last pass to the next.
     is_chain: bool = False
-    # For a whole network: the pool of its graphs. A discriminator that is being trained takes the main one.
-    role: Role | None = None
+    # It wraps a compiled extension, whose sources must be unchanged too.
+    is_op: bool = False
+    # FUSEDOPS_ACCELERATE_TRAINING=0 leaves it alone.
+    is_for_training: bool = False
+    # For a whole network, which is replayed as a CUDA graph.
+    pool: Pool | None = None
     # The memory layout of its arguments has no bearing on that of its result.
     ignores_layout: bool = False
     # For a method that draws random numbers: makes a version of it that takes them from the call's Draws.
-    drawing: Callable[[Callable[..., Any], Draws], Callable[..., Any]] | None = None
+    drawing: Callable[[FunctionType, Draws], Callable[..., Any]] | None = None
     # The buffers, in any of its modules, that a call with these arguments may update.
-    averages: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda _: ()
-    # Whether the repository's `no_weight_gradients` leaves the gradients of the call's arguments as they are.
-    ignores_weight_switch: Callable[[Any, Mapping[str, Any]], bool] = lambda *_: False
+    averages: Callable[[Arguments], tuple[str, ...]] = lambda _: ()
+    # For a chain: whether some of the call's convolutions are in float16.
+    uses_float16: Callable[[Twin, Arguments], bool] = lambda *_: False
+    weight_switch: WeightSwitch | None = None
     # If given, the step reads no value of its tensor arguments, and this makes the result from the step's and the first
     # argument, under plain autograd.
     finish: Callable[[Any, Tensor], Tensor] | None = None
-    # Takes the author's function, a way to call it accelerated, and the program's arguments.
+    # Runs in place of the program's call. It takes the author's function, a way to call it accelerated, and the
+    # program's arguments.
     entry: Callable[..., Any] | None = None
-    # Why a call with these arguments, by name, has no fused form, if it has none.
-    obstacle: Callable[[Any, Mapping[str, Any]], str | None] = lambda *_: None
+    # Why a call has no fused form, if it has none.
+    obstacle: Callable[[Twin, Arguments], str | None] = lambda *_: None
+    # Called when the drop-in finds the method.
+    on_discovery: Callable[[], None] | None = None
+
+    label: str = ""  # Such as "family.Class". The catalogue fills it in.
+
+
+class Family(NamedTuple):
+    methods: Sequence[Method]
+    # The qualified names of decorators that change no result. Each has the decorated function as its only closure.
+    decorators: tuple[str, ...] = ()
+    # The source of a module that has no file, from its globals.
+    source_of: Callable[[dict[str, Any]], str | None] = lambda _: None

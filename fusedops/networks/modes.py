@@ -8,8 +8,6 @@ from typing import Iterator, NamedTuple
 
 import torch
 
-from fusedops._compat import TORCH_VERSION
-from fusedops._settings import why_not_accelerated
 from fusedops.networks.draws import Draws
 from fusedops.ops.training.convolution import Rules
 
@@ -50,9 +48,3 @@ def within(mode: Mode) -> Iterator[None]:
         yield
     finally:
         _state.mode = before
-
-
-def training_obstacle() -> str | None:
-    if TORCH_VERSION < (2, 0):
-        return "training is accelerated only from torch 2.0"
-    return why_not_accelerated(is_training=True)

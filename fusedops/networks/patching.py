@@ -9,19 +9,19 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from typing import Any, Callable
+from types import FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
 from fusedops._compat import is_dynamo_tracing
-from fusedops._settings import why_not_accelerated
 from fusedops.graphs import slots
 from fusedops.graphs.nested import tensors_in
-from fusedops.networks import calls, checks, digests, log, modes, plans, reading, recognition, surroundings, table
-from fusedops.networks.methods import AsWritten
+from fusedops.networks import calls, catalogue, definitions, log, modes, plans, recognition, surroundings
+from fusedops.networks.methods import Method
+from fusedops.networks.state import learned, scope
+from fusedops.networks.steps import AsWritten
 from fusedops.ops.routes import needs_gradient
-
-_everywhere = False
 
 
 class _Thread(threading.local):
@@ -34,10 +34,10 @@ _thread = _Thread()
 class _Entry:
     """A known method or function that the program calls."""
 
-    def __init__(self, function: Callable[..., Any], form: str) -> None:
-        self._function, self._form, self._method = function, form, table.method_of(form)
-        self._code = recognition.unwrapped(function)  # Without NVIDIA's decorator.
-        self._is_method = "." in self._code.__qualname__
+    def __init__(self, function: FunctionType, method: Method) -> None:
+        self._function, self._method = function, method
+        self._bare: FunctionType = definitions.unwrapped(function)  # Without the author's decorator.
+        self._is_method = "." in method.name
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         # Dynamo may have skipped `wrapper` and be tracing this function.
@@ -45,28 +45,26 @@ class _Entry:
             return self._function(*arguments, **options)
         if modes.outer() is not None and not self._is_method:
             return plans.step_or_function(self._function, arguments, options)
-        if not self._is_included(arguments, options):
+        if not self._is_in_scope(arguments, options):
             return self._function(*arguments, **options)
         obstacle = self._obstacle(arguments, options)
         if obstacle:
-            log.note(self._code, f"runs as written: {obstacle}")
+            log.note(self._bare, f"runs as written: {obstacle}")
             return self._function(*arguments, **options)
         if self._method.entry is not None:
             return self._method.entry(self._function, self._accelerated, *arguments, **options)
         return self._accelerated(*arguments, **options)
 
-    def _is_included(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-        """A method belongs to its module, and a convolution's function to its weight."""
+    def _is_in_scope(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """A method belongs to its module, and a function to any parameter among its arguments."""
         if not self._is_method:
-            owner = arguments[1] if len(arguments) > 1 else options.get("weight", options.get("w"))
-        elif arguments and isinstance(arguments[0], nn.Module):
-            owner = arguments[0]
-        else:
+            return scope.is_everything or any(id(given) in scope.included for given in (*arguments, *options.values()))
+        if not (arguments and isinstance(arguments[0], nn.Module)):
             return False
-        return _everywhere or id(owner) in recognition.included
+        return scope.is_everything or id(arguments[0]) in scope.included
 
     def _obstacle(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-        reason = modes.training_obstacle() if digests.is_for_training(self._form) else why_not_accelerated()
+        reason = recognition.switched_off(self._method.is_for_training)
         if reason:
             return reason
         tensors = tensors_in((arguments, options))
@@ -77,64 +75,70 @@ class _Entry:
         return surroundings.obstacle(tensors, needs_grad=False)
 
     def _planned(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if self._code in checks.distrusted:
+        if self._bare in learned.distrusted:
             return AsWritten("it has failed a check")
         module, others = (arguments[0], arguments[1:]) if self._is_method else (None, arguments)
-        found = plans.for_call(self._code, module, (others, options))
-        if isinstance(found, str):
-            return AsWritten(found)
+        found = plans.for_call(self._bare, module, (others, options))
+        if isinstance(found, AsWritten):
+            return found
         plan, inputs = found
-        obstacle = plan.needs_grad and (modes.training_obstacle() or surroundings.obstacle(inputs[:1], needs_grad=True))
-        return AsWritten(obstacle) if obstacle else calls.run(plan, inputs)
+        if plan.needs_grad:
+            obstacle = recognition.switched_off(is_training=True) or surroundings.obstacle(inputs[:1], needs_grad=True)
+            if obstacle:
+                return AsWritten(obstacle)
+        return calls.run(plan, inputs)
 
     def _accelerated(self, *arguments: Any, **options: Any) -> Any:
         result = self._planned(arguments, options)
         if not isinstance(result, AsWritten):
-            log.note(self._code, "is accelerated")
+            log.note(self._bare, "is accelerated")
             return result
-        log.note(self._code, f"runs as written: {result}")
+        log.note(self._bare, f"runs as written: {result.reason}")
         if self._method.is_chain:
             slots.make_room(tensors_in((arguments, options))[0].device)
-        _thread.is_distrusting = self._code in checks.distrusted
+        _thread.is_distrusting = self._bare in learned.distrusted
         try:
             return self._function(*arguments, **options)
         finally:
             _thread.is_distrusting = False
 
 
-def _wrapped(function: Any) -> Any:
-    form = recognition.form_of(function)
-    if function in recognition.originals or form is None or not table.method_of(form).is_entry:
-        return function
-    entry = _Entry(function, form)
+def _wrap(owner: object, name: str) -> None:
+    """For a class's method or a module's function, whose name is in a table."""
+    function = vars(owner)[name]
+    bare = definitions.unwrapped(function)
+    if type(bare) is not FunctionType:
+        return
+    _, _, method, reason = definitions.identity_of(bare)
+    if method is None:
+        log.note(bare, f"runs as written: {reason}")
+        return
+    if method.on_discovery and scope.is_everything:
+        method.on_discovery()
+    if definitions.is_ours(function) or not method.is_entry:
+        return
+    entry = _Entry(function, method)
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
         return (function if is_dynamo_tracing() else entry)(*arguments, **options)
 
     if hasattr(wrapper.__code__, "replace"):  # torch.compile limits its recompilations for each code object.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=form)
-    recognition.originals[wrapper] = function
-    return functools.wraps(function)(wrapper)
+        wrapper.__code__ = wrapper.__code__.replace(co_name=method.label)
+    vars(functools.update_wrapper(wrapper, function))["_fusedops_entry"] = wrapper
+    setattr(owner, name, wrapper)
 
 
 def adopt(kind: type) -> None:
-    """Wrap the class's own `forward`, and the `modulated_conv2d` of its file, if they are known. Under the drop-in,
-    rosinality's generator also has its data read ahead."""
-    if callable(vars(kind).get("forward")) and f"{kind.__name__}.forward" in digests.NAMES:
-        kind.forward = _wrapped(vars(kind)["forward"])  # type: ignore[attr-defined]
-        if _everywhere and recognition.form_of(vars(kind)["forward"]) == "rosinality.generator":
-            reading.start()
-    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    if callable(names.get("modulated_conv2d")):
-        names["modulated_conv2d"] = _wrapped(names["modulated_conv2d"])
+    """Wrap the class's own `forward`, and the functions of its file, if they are entries of a table."""
+    module = sys.modules.get(kind.__module__)
+    names = getattr(module, "__dict__", {})
+    if "forward" in recognition.candidates(kind, names):
+        _wrap(kind, "forward")
+    for name in catalogue.load().entry_functions & names.keys():
+        _wrap(module, name)
 
 
 def include(network: nn.Module) -> None:
     for kind in {base for module in network.modules() for base in type(module).__mro__}:
         adopt(kind)
-    recognition.include(network)
-
-
-def include_all() -> None:
-    global _everywhere
-    _everywhere = True
+    scope.included.update({id(part): part for part in (*network.modules(), *network.parameters())})

@@ -7,39 +7,41 @@ from __future__ import annotations
 
 import copy
 import inspect
-from typing import Any, Iterator, NamedTuple, Sequence, Tuple
+from types import FunctionType
+from typing import Any, Hashable, Iterator, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedops import _compat
+from fusedops.graphs.keys import is_opaque
 from fusedops.graphs.nested import mapped, refilled, tensors_in
-from fusedops.graphs.slots import Role
-from fusedops.networks import callees, flow, modes, recognition, signatures, snapshots, table
+from fusedops.networks import definitions, modes, recognition, signatures, snapshots, steps
+from fusedops.networks.blueprints import Unusual, blueprint_of
 from fusedops.networks.draws import Draw, Draws
-from fusedops.networks.methods import AsWritten, Method, Shape, Unshaped
-from fusedops.networks.signatures import Opaque, Signature
-from fusedops.networks.twins import Layout, Twin
+from fusedops.networks.methods import Arguments, Pool
+from fusedops.networks.schedules import Schedule
+from fusedops.networks.signatures import Given, Signature
+from fusedops.networks.state import keep, learned
+from fusedops.networks.steps import AsWritten
+from fusedops.networks.twins import Blueprint, Twin
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training.convolution import Rules
 
-_MAX_PLANS = 256
+NOT_A_WHOLE_NETWORK = "it needs a gradient, and is not a whole network"
 _FIRST_PAUSE = 8
+_TENSOR = torch.empty(0, device="cpu")  # Marks the place of one.
 
 
 class Level(NamedTuple):
     """One backward pass. The inputs of a later one are the call's, and then the earlier one's incoming gradient."""
 
     wanted: tuple[int, ...]  # The inputs whose gradients it returns.
-    skips_weights: bool = False  # The repository's `no_weight_gradients` is in force.
+    skips_weights: bool = False  # The repository's WeightSwitch is on.
 
 
 # From a call to one of its derivatives. Each level but the last wants one input. It is empty for the call itself.
 Path = Tuple[Level, ...]
-
-
-class Unusual(Exception):
-    """The reason why calls with a signature run as written."""
 
 
 class Similar:
@@ -47,57 +49,10 @@ class Similar:
 
     def __init__(self) -> None:
         self.needs: dict[Path, int] = {}  # The bytes that each takes, fused.
-        self.checks: dict[Any, Any] = {}  # For checks.py.
+        self.schedules: dict[Hashable, Schedule] = {}  # Of the checks, by route and paths.
 
 
-def _has_shape(tensor: Tensor, shape: Shape, sizes: dict[str, Any]) -> bool:
-    if isinstance(shape, Unshaped):
-        return shape is Unshaped.ANY or not tensor.requires_grad
-    if tensor.dim() != len(shape):
-        return False
-    wanted = [
-        size if isinstance(size, int) else sizes.setdefault(size, found) for size, found in zip(shape, tensor.shape)
-    ]
-    return wanted == list(tensor.shape)
-
-
-def _check_attributes(kind: type, method: Method, read: frozenset[str], attributes: dict[str, Any]) -> None:
-    sizes = {name: value for name, value in attributes.items() if type(value) is int}
-    for name, value in attributes.items():
-        shape = None if method.tensors is None else method.tensors.get(name)
-        if not isinstance(value, Tensor):
-            is_usual = value is None or (shape is None and not (name in read and _is_opaque(value)))
-        elif shape is not None:
-            is_usual = value.dtype is torch.float32 and flow.is_contiguous(value) and _has_shape(value, shape, sizes)
-        else:
-            is_usual = method.tensors is None or name not in read
-        if not is_usual:
-            raise Unusual(f"{kind.__name__}.{name} has an unusual type, shape or memory layout")
-
-
-def _is_opaque(value: Any) -> bool:
-    return isinstance(signatures.frozen(value), Opaque)
-
-
-def _layout(module: nn.Module, forward: Any) -> Layout:
-    kind, state = type(module), vars(module)
-    form, function = signatures.form_of_method(forward, kind), recognition.unwrapped(forward)
-    if form is None:
-        raise Unusual(signatures.UNKNOWN_LAYER)
-    public = {name: state[name] for name in signatures.public_among(tuple(state))}
-    absent = dict.fromkeys(name for name, child in state["_modules"].items() if child is None)
-    attributes = {**public, **state["_parameters"], **state["_buffers"], **absent}
-    method = table.method_of(form)
-    _check_attributes(kind, method, callees.attributes_read(function.__code__), attributes)
-    tensors = [name for name, value in attributes.items() if isinstance(value, Tensor)]
-    settings = {name: copy.deepcopy(value) for name, value in attributes.items() if not _is_opaque(value)}
-    children = {
-        name: _layout(child, type(child).forward) for name, child in state["_modules"].items() if child is not None
-    }
-    return Layout(form, method, function, settings, tensors, children)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> Iterator[object]:
     if type(value) in (list, tuple, dict):
         for item in value.values() if type(value) is dict else value:
             yield from _leaves(item)
@@ -105,7 +60,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _by_name(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+def _by_name(function: FunctionType, arguments: Sequence[Any], options: dict[str, Any]) -> Arguments:
     try:
         return {**inspect.signature(function).bind(*arguments, **options).arguments, **options}
     except TypeError:
@@ -116,10 +71,12 @@ class Plan:
     """It holds none of the program's tensors or modules."""
 
     def __init__(
-        self, function: Any, module: nn.Module | None, given: Any, signature: Signature, inputs: list[Tensor]
+        self, function: FunctionType, module: nn.Module | None, given: Given, signature: Signature, inputs: list[Tensor]
     ) -> None:
-        self.function, self.method = function, table.method_of(recognition.form_of(function))
-        self.callees, self.device = signature.structure[0], inputs[0].device
+        method = definitions.method_of(function)
+        assert method is not None
+        self.function, self.method = function, method
+        self.callees, self.device = signature.callees, inputs[0].device
         self.switches = signatures.switches(self.device)
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.requires_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
@@ -127,15 +84,15 @@ class Plan:
         # Autograd gets the whole call as one node. Otherwise it follows what `Method.finish` does.
         self.is_one_node = self.needs_grad and self.method.finish is None
         self._check_inputs(given, inputs)
-        self.layout = None if module is None else _layout(module, function)
+        self.blueprint = None if module is None else blueprint_of(module, function)
         self._given = copy.deepcopy(mapped(given, lambda _: _TENSOR), {id(_TENSOR): _TENSOR})
         self.similar = _similar(signature)
 
         self.averages: list[int] = []  # The inputs that a call may update.
         self.use_3xtf32 = self.ignores_weight_switch = False
-        if self.layout is not None:
-            self._read_network(self.layout, given, inputs)
-        self.role = self._role(inputs[: self.count])
+        if self.blueprint is not None:
+            self._read_network(self.blueprint, given, inputs)
+        self.pool = self._pool(inputs[: self.count])
 
         self.pieces = snapshots.pieces_for(inputs) if self.is_one_node else []
 
@@ -145,51 +102,51 @@ class Plan:
         self.result: Any = None  # With empty tensors in place of its own.
         self.result_like: tuple[torch.Size, torch.dtype] | None = None  # Of its first tensor.
         self.paths: list[Path] = []  # The derivatives that the program has taken.
-        self.reached: dict[Any, list[int]] = {}  # The inputs on which the result, or a derivative, depends.
+        self.reached: dict[Path, list[int]] = {}  # The inputs on which the result, or a derivative, depends.
         self._pause, self._calls_to_skip = _FIRST_PAUSE, 0
 
-    def _check_inputs(self, given: Any, inputs: list[Tensor]) -> None:
+    def _check_inputs(self, given: Given, inputs: list[Tensor]) -> None:
         kinds = {(type(tensor) in (Tensor, nn.Parameter), tensor.device, tensor.layout) for tensor in inputs}
         if kinds != {(True, self.device, torch.strided)}:
             raise Unusual("its tensors are not plain ones on one device")
-        if any(_is_opaque(value) for value in _leaves(given) if not isinstance(value, Tensor)):
+        if any(is_opaque(value) for value in _leaves(given) if not isinstance(value, Tensor)):
             raise Unusual("one of its arguments is not a tensor, a number or a string")
         if torch.get_default_dtype() is not torch.float32:
             raise Unusual("the default dtype is not float32")
         if self.needs_grad and not (self.method.is_chain or self.method.finish):
             raise Unusual(NOT_A_WHOLE_NETWORK)
 
-    def _read_network(self, layout: Layout, given: Any, inputs: list[Tensor]) -> None:
-        twin = Twin(layout, iter(inputs[self.count :]))
+    def _read_network(self, blueprint: Blueprint, given: Given, inputs: list[Tensor]) -> None:
+        method, twin = self.method, Twin(blueprint, iter(inputs[self.count :]))
         arguments = _by_name(self.function, (twin, *given[0]), given[1])
-        obstacle = self.method.obstacle(twin, arguments)
+        obstacle = method.obstacle(twin, arguments)
         if obstacle:
             raise Unusual(obstacle)
-        updated = self.method.averages(arguments)
-        self.averages = [i for i, name in enumerate(layout.tensor_names(), self.count) if name in updated]
-        self.ignores_weight_switch = self.method.ignores_weight_switch(twin, arguments)
-        if not self.method.is_chain:
+        updated = method.averages(arguments)
+        self.averages = [i for i, name in enumerate(blueprint.tensor_names(), self.count) if name in updated]
+        if method.weight_switch is not None:
+            self.ignores_weight_switch = method.weight_switch.is_harmless(twin, arguments)
+        if not method.is_chain:
             return
-        is_mixed = any(child.settings.get("use_fp16") for child in layout.children.values())
-        is_mixed = is_mixed and not arguments.get("force_fp32")
-        is_tf32_forbidden = not modulated_conv2d.tf32_switches()[0] and modes.training_obstacle() is None
-        self.use_3xtf32 = is_mixed and is_tf32_forbidden and modulated_conv2d.is_3xtf32_quicker(self.device)
+        is_mixed = method.uses_float16(twin, arguments)
+        if is_mixed and not modulated_conv2d.tf32_switches()[0] and not recognition.switched_off(is_training=True):
+            self.use_3xtf32 = modulated_conv2d.is_3xtf32_quicker(self.device)
         if self.needs_grad and self.averages:
             raise Unusual("it needs a gradient and updates a moving average")
         # With nothing fused, the copy of its inputs would take it past the author's peak of memory.
         dtype = torch.float16 if is_mixed else torch.float32
         if self.needs_grad and not modulated_conv2d.has_tensor_cores(self.device, dtype):
-            raise Unusual(flow.NO_TENSOR_CORES)
+            raise Unusual(steps.NO_TENSOR_CORES.reason)
 
-    def _role(self, arguments: list[Tensor]) -> Role | None:
+    def _pool(self, arguments: list[Tensor]) -> Pool | None:
         """None if a graph could not repeat the call. Python may read a tensor of one element as a number, and a graph's
         own copy of an image is contiguous."""
-        loses_layout = any(t.dim() > 3 and not flow.is_contiguous(t) for t in arguments)
+        loses_layout = any(t.dim() > 3 and not steps.is_contiguous(t) for t in arguments)
         may_be_number = any(t.numel() == 1 for t in arguments)
         if self.method.finish is None and (may_be_number or (loses_layout and not self.method.ignores_layout)):
             return None
         is_trained = any(self.requires_grad[self.count :])
-        return Role.MAIN if self.method.role is Role.FROZEN_DISCRIMINATOR and is_trained else self.method.role
+        return Pool.MAIN if self.method.pool is Pool.FROZEN_DISCRIMINATOR and is_trained else self.method.pool
 
     def wants_weights(self, level: Level) -> bool:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
@@ -201,9 +158,9 @@ class Plan:
         """The part of the call that a graph can replay."""
         arguments, options = refilled(self._given, inputs)
         with modes.within(mode):
-            if self.layout is None:
+            if self.blueprint is None:
                 return step_or_function(self.function, arguments, options)
-            return Twin(self.layout, iter(inputs[self.count :]))(*arguments, **options)
+            return Twin(self.blueprint, iter(inputs[self.count :]))(*arguments, **options)
 
     def end(self, begun: Any, inputs: Sequence[Tensor]) -> Any:
         return begun if self.method.finish is None else self.method.finish(begun, inputs[0])
@@ -231,24 +188,23 @@ class Plan:
 
     def is_paused(self) -> bool:
         """Counts a call."""
-        self._calls_to_skip = max(self._calls_to_skip - 1, -1)
-        return self._calls_to_skip >= 0
+        if not self._calls_to_skip:
+            return False
+        self._calls_to_skip -= 1
+        return True
 
 
-NOT_A_WHOLE_NETWORK = "it needs a gradient, and is not a whole synthesis network, generator or discriminator"
-_TENSOR = torch.empty(0, device="cpu")  # Marks the place of one.
-_plans: dict[Signature, Plan | str] = {}
-_similars: dict[Any, Similar] = {}
-
-
-def step_or_function(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+def step_or_function(function: FunctionType, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """For a known function that is not a method, within a call that has a mode."""
-    step = table.method_of(recognition.form_of(function)).step
-    result = step(*arguments, **options) if step and modes.current().is_fused else flow.OTHER_ARGUMENTS
-    return function(*arguments, **options) if isinstance(result, AsWritten) else flow.finish(result)
+    method = definitions.method_of(function)
+    if method is not None and method.step is not None and modes.current().is_fused:
+        result = method.step(*arguments, **options)
+        if not isinstance(result, AsWritten):
+            return steps.finish(result)
+    return function(*arguments, **options)
 
 
-def _blurred(number: Any) -> Any:
+def _blurred(number: Hashable) -> Hashable:
     """Code often takes another branch for 0 or 1."""
     if isinstance(number, tuple):
         return tuple(map(_blurred, number))
@@ -256,35 +212,29 @@ def _blurred(number: Any) -> Any:
     return number if is_kept else ...
 
 
-def _keep(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if key not in table and len(table) >= _MAX_PLANS:
-        table.pop(next(iter(table)), None)
-    return table.setdefault(key, value)
-
-
 def _similar(signature: Signature) -> Similar:
-    found: Similar = _keep(_similars, (signature.structure, _blurred(signature.numbers)), Similar())
-    return found
+    key = signature.callees, signature.structure, _blurred(signature.numbers)
+    return learned.similars.get(key) or keep(learned.similars, key, Similar())
 
 
-def _for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan, list[Tensor]] | str:
+def _for_call(function: FunctionType, module: nn.Module | None, given: Given) -> tuple[Plan, list[Tensor]] | AsWritten:
     found = signatures.of_call(function, module, given)
-    if isinstance(found, str):
+    if isinstance(found, AsWritten):
         return found
     signature, inputs = found
-    plan = _plans.get(signature)
+    plan = learned.plans.get(signature)
     if plan is None:
         try:
             plan = Plan(function, module, given, signature, inputs)
         except Unusual as reason:
-            plan = str(reason)
-        _keep(_plans, signature, plan)
-    return plan if isinstance(plan, str) else (plan, inputs)
+            plan = AsWritten(str(reason))
+        keep(learned.plans, signature, plan)
+    return plan if isinstance(plan, AsWritten) else (plan, inputs)
 
 
-def for_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Plan, list[Tensor]] | str:
-    """The plan and the call's inputs, or the reason why it runs as written."""
+def for_call(function: FunctionType, module: nn.Module | None, given: Given) -> tuple[Plan, list[Tensor]] | AsWritten:
+    """The plan and the call's inputs."""
     try:
         return _for_call(function, module, given)
     except Exception as error:  # Such as for a sparse tensor, a lazy parameter or a scripted layer.
-        return f"it cannot be examined ({error!r:.200})"
+        return AsWritten(f"it cannot be examined ({error!r:.200})")

@@ -1,126 +1,83 @@
-"""Which known form a live function has, if any.
+"""Whether a function may be accelerated, by its code, the classes of its layers, and all that those call.
 
-A function is known if its code is what its module's source compiles to, and that source has a known digest. So a method
-that was replaced at run time is as unknown as one that was edited. callees.py asks the same of all that it calls.
+A run asks about the live modules of each call. `fusedops scan` asks the same about classes that it makes from source.
 """
 
 from __future__ import annotations
 
-import ast
 import functools
-import linecache
 import operator
-import sys
-import warnings
-import weakref
 from itertools import chain, repeat
-from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from types import FunctionType
+from typing import Any, Mapping, Sequence
 
 from torch import nn
 
-from fusedops.networks import digests, log
+from fusedops._compat import TORCH_VERSION
+from fusedops._settings import why_not_accelerated
+from fusedops.networks import callees, catalogue, definitions, families
+from fusedops.networks.methods import Method
+from fusedops.networks.steps import AsWritten
+
+CONTAINER = Method("Module.forward", {}, label="torch.Module")
+SEQUENCE = Method("Sequential.forward", {}, label="torch.Sequential")
+_OF_TORCH: dict[object, Method] = {
+    nn.Module.forward: CONTAINER,
+    nn.ModuleList.forward: CONTAINER,
+    nn.Sequential.forward: SEQUENCE,
+}
+_OWN_WAYS = {"__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "_call_impl"}
 
 
-class _Identity(NamedTuple):
-    code: CodeType
-    defaults: tuple[Any, ...] | None
-    form: str | None
+def candidates(kind: type, module_globals: Mapping[str, object]) -> list[str]:
+    """Those of the class's own methods that are known, or that its file's signs suggest are versions of known ones."""
+    suggested = families.suggested_by(kind.__name__, module_globals)
+    names = {row.name for family in suggested for row in catalogue.load().families[family].methods}
+    return [
+        name for name, own in vars(kind).items() if f"{kind.__name__}.{name}" in names or definitions.method_of(own)
+    ]
 
 
-# Each is asked about the folder of an op's wrapper, and answers whether the kernels' sources there have been changed.
-kernel_checks: set[Callable[[Path], bool]] = set()
-# For each of our wrappers, the function that it wraps.
-originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-# By their ids, the modules and parameters of the networks that are accelerated even without the drop-in.
-included: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_identified: weakref.WeakKeyDictionary[Any, _Identity] = weakref.WeakKeyDictionary()
+def switched_off(is_training: bool) -> str | None:
+    if is_training and TORCH_VERSION < (2, 0):
+        return "training is accelerated only from torch 2.0"
+    return why_not_accelerated(is_training)
 
 
-def include(network: nn.Module) -> None:
-    included.update({id(part): part for part in (*network.modules(), *network.parameters())})
+@functools.lru_cache(maxsize=256)
+def _authors_classes(bases: tuple[type, ...]) -> list[Mapping[str, object]]:
+    """A live view of the attributes of each."""
+    return [vars(base) for base in bases if base is not object and not base.__module__.startswith("torch.nn.modules.")]
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from (constant, *_codes(constant))
-
-
-def _first_line(node: ast.FunctionDef) -> int:
-    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
-
-
-@functools.lru_cache(maxsize=32)
-def _definitions_in(source: str) -> dict[CodeType, tuple[str, ast.FunctionDef] | None]:
-    """For each function's code, its name and syntax if the table has that name."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has given them already.
-        try:
-            tree = ast.parse(source)
-            module = compile(tree, "<network>", "exec", dont_inherit=True)
-        except (SyntaxError, ValueError):  # The file has been edited since it was imported.
-            return {}
-    listed = {(node.name, _first_line(node)): (name, node) for name, node in digests.definitions(tree)}
-    return {code: listed.get((code.co_name, code.co_firstlineno)) for code in _codes(module)}
-
-
-def _source_of(function: FunctionType) -> str:
-    names, file = function.__globals__, function.__code__.co_filename
-    # A network from one of NVIDIA's pickles has no file. Their `persistence` module keeps its source.
-    pickled = getattr(names.get("persistence"), "_module_to_src_dict", {}).get(
-        sys.modules.get(names.get("__name__", ""))
-    )
-    linecache.checkcache(file)
-    return pickled or "".join(linecache.getlines(file, names))
-
-
-def unwrapped(function: Any) -> Any:
-    """Without our wrapper, and without NVIDIA's decorator, which only names a range for the profiler."""
-    if type(function) is not FunctionType:
-        return function
-    function = originals.get(function, function)
-    is_profiled = function.__qualname__ == "profiled_function.<locals>.decorator"
-    return function.__closure__[0].cell_contents if is_profiled else function
-
-
-def is_as_defined(function: FunctionType) -> bool:
-    return function.__code__ in _definitions_in(_source_of(function))
-
-
-def _has_its_defaults(function: FunctionType, node: ast.FunctionDef) -> bool:
-    """For a definition with a known digest, whose defaults are plain numbers such as `np.sqrt(2)`."""
-    written = [compile(ast.Expression(default), "<network>", "eval") for default in node.args.defaults]
-    return repr([eval(code, function.__globals__) for code in written]) == repr(list(function.__defaults__ or ()))
-
-
-def _identify(function: FunctionType) -> str | None:
-    definition, form = _definitions_in(_source_of(function)).get(function.__code__), None
-    if definition is not None:
-        name, node = definition
-        form = digests.KNOWN.get((name, digests.digest(node)))
-        form = form if form and _has_its_defaults(function, node) else None
-    folder = Path(function.__code__.co_filename).parent
-    if form == "op" and any(differ(folder) for differ in kernel_checks):
-        log.note(function, f"is not replaced: the kernels' sources in {folder} have been changed")
+def method_of_layer(forward: Any, kind: type) -> Method | None:
+    """None also if the class has a property, or the like, where the method reads an attribute."""
+    method = _OF_TORCH.get(forward) or definitions.method_of(forward)
+    if method is None:
         return None
-    # NVIDIA's only calls the mapping and the synthesis, so it needs no form.
-    is_nvidias = function.__qualname__ == "Generator.forward" and "bias_act" in function.__globals__
-    if form is None and function.__qualname__ in digests.NAMES and not is_nvidias:
-        log.note(function, "runs as written: it differs from every version that fusedops knows")
-    return form
+    read = callees.attributes_read(definitions.unwrapped(forward).__code__)
+    for own in _authors_classes(kind.__mro__):
+        if not (read.isdisjoint(own) and _OWN_WAYS.isdisjoint(own)):
+            return None
+    return method
 
 
-def form_of(function: Any) -> str | None:
-    """The form of the function's own code, whatever it calls."""
-    function = unwrapped(function)
-    if type(function) is not FunctionType or function.__qualname__ not in digests.NAMES:
-        return None
-    found = _identified.get(function)
-    if found is None or found.code is not function.__code__ or found.defaults is not function.__defaults__:
-        found = _identified[function] = _Identity(function.__code__, function.__defaults__, _identify(function))
-    return found.form
+def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> callees.Callees | AsWritten:
+    """For a method, `kinds` has the class of its module and then those of the modules within that."""
+    identity = definitions.identity_of(function)
+    if identity.method is None:
+        return AsWritten(identity.reason)
+    if kinds and not method_of_layer(function, kinds[0]):
+        return AsWritten(f"{kinds[0].__name__} has a property, or a method of its own, for reading its attributes")
+    authors = [function]
+    for kind in dict.fromkeys(kinds[1:]):
+        forward: Any = kind.forward
+        if not method_of_layer(forward, kind):
+            return AsWritten(f"its layer {kind.__name__} is unknown")
+        if forward not in _OF_TORCH:
+            authors.append(forward)
+    called = callees.of(tuple(authors))
+    return AsWritten(called.obstacle) if called.obstacle else called
 
 
 _HOOKS = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]

@@ -8,18 +8,20 @@ one first, and each reads what the earlier ones have left in the pool.
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops._settings import GRAPHS
-from fusedops.graphs import cuda, slots
+from fusedops.graphs import cuda, keys, slots
 from fusedops.graphs.cuda import Input, Pass
 from fusedops.graphs.nested import tensors_in
+from fusedops.graphs.policy import State
 from fusedops.networks import evaluation, log
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
+from fusedops.networks.methods import Pool
 from fusedops.networks.plans import Path, Plan
 
 MAX_BATCH = 16  # Without a gradient. Past this the GPU is the limit, and not Python.
@@ -30,16 +32,16 @@ def _like(tensor: Tensor) -> Input:
 
 
 def are_possible(plan: Plan) -> bool:
-    return plan.role is not None and GRAPHS.is_on() and cuda.can_replay_on(plan.device)
+    return plan.pool is not None and GRAPHS.is_on() and cuda.can_replay_on(plan.device)
 
 
 class Replays:
     """For one call."""
 
     def __init__(self, plan: Plan, inputs: list[Tensor]) -> None:
-        assert plan.role is not None
-        self._plan, self._inputs, self._slot = plan, inputs, slots.slot(plan.device, plan.role)
-        self._key = plan, tuple(map(Tensor.data_ptr, inputs[plan.count :]))
+        assert plan.pool is not None
+        self._plan, self._inputs, self._key = plan, inputs, keys.key_for(plan, inputs[plan.count :])
+        self._slot = slots.slot(plan.device, plan.pool.name, is_small=plan.pool is Pool.MAPPING_AND_AUGMENT)
         self._count = plan.count if plan.method.finish is None else 0  # Of the arguments that a graph reads.
         self._token = object()
         self.paths: tuple[Path, ...] = tuple(plan.paths) if plan.is_one_node else ((),)
@@ -52,15 +54,14 @@ class Replays:
         capture, and has shown what the call draws and which derivatives follow."""
         plan = self._plan
         is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (MAX_BATCH,)
-        if not self._slot.should_capture(self._key, is_bound_by_gpu) or plan.draws is None or not self.paths:
-            return False
-        return self._can_capture()
+        is_due = self._slot.count_call(self._key, is_bound_by_gpu) is State.DUE
+        return is_due and plan.draws is not None and bool(self.paths) and self._can_capture()
 
     def capture(self) -> None:
         plan = self._plan
         if not self._can_capture():
             raise slots.NoGraph
-        wanted = {name: self._passes(name) for name in map(self._recording_for, self.paths)}
+        wanted: dict[Hashable, list[Pass]] = {name: self._passes(name) for name in map(self._recording_for, self.paths)}
         failure = self._slot.capture(self._key, wanted, self._need(), plan.is_one_node, self._inputs[plan.count :])
         log.note(plan.function, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
         if failure:

@@ -9,52 +9,34 @@ from __future__ import annotations
 import functools
 import operator
 from itertools import chain
-from typing import Any, Callable, Mapping, NamedTuple
+from types import FunctionType
+from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedops._compat import function_modes, newer_switches, tf32_switches
-from fusedops.networks import callees, recognition
+from fusedops.graphs.keys import PLAIN, frozen
+from fusedops.networks import recognition
+from fusedops.networks.callees import Callees
+from fusedops.networks.steps import AsWritten
 from fusedops.ops import modulated_conv2d
 
-# NumPy's scalars join these as they are met.
-_PLAIN = {bool, int, float, str, type(None)}
-_OWN_WAYS = {"__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "_call_impl"}
+Given = Tuple[Sequence[Any], Dict[str, Any]]  # A call's arguments and options, without `self`.
+
 _tables = operator.itemgetter("_parameters", "_buffers", "_modules")
 _describe = operator.attrgetter("__class__", "shape", "dtype", "device", "layout")
 
-HAS_HOOK = "one of its layers has a hook, or a `forward` of its own"
-UNKNOWN_LAYER = "one of its layers is unknown"
-
-
-class Opaque(NamedTuple):
-    """Stands for a value that a signature cannot hold."""
-
-    kind: type
+HAS_HOOK = AsWritten("one of its layers has a hook, or a `forward` of its own")
 
 
 class Signature(NamedTuple):
-    structure: tuple[Any, ...]  # Classes, names, shapes and torch's switches.
-    numbers: tuple[Any, ...]  # The values of arguments and attributes.
+    callees: Callees
+    structure: tuple[Hashable, ...]  # Classes, names, shapes and torch's switches.
+    numbers: tuple[Hashable, ...]  # The values of arguments and attributes.
 
 
-def frozen(value: Any) -> Any:
-    kind = type(value)
-    if kind in _PLAIN:
-        return value
-    if kind in (list, tuple):
-        items = tuple([item if type(item) in _PLAIN else frozen(item) for item in value])
-        return Opaque(kind) if Opaque in map(type, items) else items
-    if kind.__module__ != "numpy" or not hasattr(value, "tobytes"):
-        return Opaque(kind)
-    if kind.__name__ != "ndarray":
-        _PLAIN.add(kind)
-        return value
-    return value.shape, value.dtype.str, value.tobytes()
-
-
-def switches(device: torch.device) -> tuple[Any, ...]:
+def switches(device: torch.device) -> tuple[Hashable, ...]:
     cudnn = torch.backends.cudnn
     return (
         *tf32_switches(),
@@ -77,27 +59,6 @@ def _settings_among(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     return operator.itemgetter("training", *public_among(names))  # With one name, it would not return a tuple.
 
 
-def form_of_method(method: Any, kind: type) -> str | None:
-    """None also if the module's class has a property, or the like, where the method reads an attribute."""
-    if method in (nn.Module.forward, nn.ModuleList.forward, nn.Sequential.forward):
-        form: str | None = "sequence" if method is nn.Sequential.forward else "container"
-    else:
-        form = recognition.form_of(method)
-    if form is None:
-        return None
-    read = callees.attributes_read(recognition.unwrapped(method).__code__)
-    for own in _authors_classes(kind.__mro__):
-        if not (read.isdisjoint(own) and _OWN_WAYS.isdisjoint(own)):
-            return None
-    return form
-
-
-@functools.lru_cache(maxsize=256)
-def _authors_classes(bases: tuple[type, ...]) -> list[Mapping[str, Any]]:
-    """A live view of the attributes of each."""
-    return [vars(base) for base in bases if base is not object and not base.__module__.startswith("torch.nn.modules.")]
-
-
 def _in_order(network: nn.Module) -> list[nn.Module | None]:
     """Each module and then its children. Unlike `modules()`, it repeats a shared one, and is ten times as quick."""
     places: list[nn.Module | None] = []
@@ -112,10 +73,9 @@ def _in_order(network: nn.Module) -> list[nn.Module | None]:
 
 class _Walk:
     def __init__(self) -> None:
-        self.structure: list[Any] = []
-        self.numbers: list[Any] = []
+        self.structure: list[object] = []
+        self.numbers: list[Hashable] = []
         self.tensors: list[Tensor] = []
-        self.methods: list[Any] = []
 
     def add_argument(self, value: Any) -> None:
         self.structure.append(type(value))
@@ -128,18 +88,8 @@ class _Walk:
         else:
             self.numbers.append(frozen(value))
 
-    def add_modules(self, network: nn.Module, method: Any) -> str | None:
-        """Their tensors come in the order of `plans._layout`. Returns any reason to run the call as written."""
-        places = _in_order(network)
-        modules = [module for module in places if module is not None]
-        if recognition.are_observed(modules[1:]):
-            return HAS_HOOK
-        kinds: list[Any] = list(map(type, modules))
-        methods = [(method, kinds[0]), *((kind.forward, kind) for kind in dict.fromkeys(kinds[1:]))]
-        if not all(form_of_method(forward, kind) for forward, kind in methods):
-            return UNKNOWN_LAYER
-        self.methods = [forward for forward, _ in methods]
-
+    def add_modules(self, places: list[nn.Module | None], modules: list[nn.Module]) -> None:
+        """Their tensors come in the order of a blueprint's."""
         states = list(map(vars, modules))
         readers = list(map(_settings_among, map(tuple, states)))
         tables = list(chain.from_iterable(map(_tables, states)))
@@ -147,7 +97,7 @@ class _Walk:
         numbers, held = self.numbers, []
         for read, state in zip(readers, states):
             values = read(state)
-            if not _PLAIN.issuperset(map(type, values)):
+            if not PLAIN.issuperset(map(type, values)):
                 # DataParallel's replicas and hypernetworks keep tensors as attributes.
                 held += [value for value in values if isinstance(value, Tensor)]
                 values = tuple([Tensor if isinstance(value, Tensor) else frozen(value) for value in values])
@@ -156,7 +106,6 @@ class _Walk:
             held += state["_buffers"].values()
         self.structure += map(type, held)  # Some may be None.
         self.tensors += [tensor for tensor in held if tensor is not None]
-        return None
 
 
 def is_trained(network: nn.Module) -> bool:
@@ -165,27 +114,28 @@ def is_trained(network: nn.Module) -> bool:
     return "_is_replica" in vars(network) or any(p is not None and p.requires_grad for p in parameters)
 
 
-def of_call(function: Any, module: nn.Module | None, given: Any) -> tuple[Signature, list[Tensor]] | str:
-    """The signature and the call's inputs, which are the tensors in `given` and then the module's. Or the reason why
-    it runs as written."""
+def of_call(
+    function: FunctionType, module: nn.Module | None, given: Given
+) -> tuple[Signature, list[Tensor]] | AsWritten:
+    """The signature and the call's inputs, which are the tensors in `given` and then the module's."""
+    places = [] if module is None else _in_order(module)
+    modules = [each for each in places if each is not None]
+    if recognition.are_observed(modules[1:]):
+        return HAS_HOOK
+    called = recognition.recognise(function, list(map(type, modules)))
+    if isinstance(called, AsWritten):
+        return called
     walk = _Walk()
     walk.add_argument(given)
-    obstacle = None if module is None else walk.add_modules(module, function)
-    if obstacle:
-        return obstacle
-    authors = [method for method in walk.methods if not method.__module__.startswith("torch.")]
-    called = callees.of((function, *authors))
-    if called.obstacle:
-        return called.obstacle
-    inputs, descriptions = walk.tensors, tuple(map(_describe, walk.tensors))
-    needs_grad = tuple([tensor.requires_grad for tensor in inputs]) if torch.is_grad_enabled() else ()
-    tensors = descriptions, tuple(map(Tensor.stride, inputs)), needs_grad if any(needs_grad) else ()
+    walk.add_modules(places, modules)
+    inputs = walk.tensors
+    requires_grad = tuple([tensor.requires_grad for tensor in inputs]) if torch.is_grad_enabled() else ()
     structure = (
-        called,
-        *tensors,
+        tuple(map(_describe, inputs)),
+        tuple(map(Tensor.stride, inputs)),
+        requires_grad if any(requires_grad) else (),
         switches(inputs[0].device),
         len(function_modes()),
-        *walk.methods,
         *walk.structure,
     )
-    return Signature(structure, tuple(walk.numbers)), inputs
+    return Signature(called, structure, tuple(walk.numbers)), inputs

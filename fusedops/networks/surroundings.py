@@ -25,6 +25,6 @@ def obstacle(tensors: Sequence[Tensor], needs_grad: bool) -> str | None:
         return "it is within a checkpoint, or another hook on saved tensors"
     if torch.is_anomaly_enabled():
         return "autograd's anomaly detection is on"
-    return (
-        None if _compat.may_synchronize() else "the program is capturing a CUDA graph, or forbids waiting for the GPU"
-    )
+    if not _compat.may_synchronize():
+        return "the program is capturing a CUDA graph, or forbids waiting for the GPU"
+    return None

@@ -17,10 +17,13 @@ from torch import Tensor
 from fusedops import _compat
 from fusedops.graphs import slots
 from fusedops.graphs.nested import refilled, tensors_in
-from fusedops.networks import checks, evaluation, modes, replays, signatures, snapshots, surroundings
+from fusedops.graphs.policy import Fate
+from fusedops.networks import checks, evaluation, recognition, replays, signatures, snapshots, surroundings
+from fusedops.networks.blueprints import Unusual
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
-from fusedops.networks.plans import Level, Path, Plan, Unusual
+from fusedops.networks.plans import Level, Path, Plan
+from fusedops.networks.state import learned
 
 _MAX_PATHS = 4  # That get graphs.
 
@@ -71,7 +74,7 @@ def _reached(y: Tensor, leaves: Sequence[Tensor]) -> list[int]:
 class _Derivative(NamedTuple):
     """The call, or one of its first derivatives, as a function of the inputs that it reaches."""
 
-    visit: _Visit
+    visit: Visit
     path: Path
     cotangents: list[Tensor]
     edges: list[Tensor]  # For each input and then each cotangent.
@@ -104,7 +107,7 @@ class _Node(torch.autograd.Function):
         return (None, None, *map(found.get, derivative.reached))
 
 
-class _Visit:
+class Visit:
     """One call, from its forward pass to its last backward pass."""
 
     def __init__(self, plan: Plan, inputs: list[Tensor], draws: Draws, graphs: replays.Replays | None) -> None:
@@ -115,9 +118,8 @@ class _Visit:
         else:
             self.y = self._forward()
         self._snapshot = snapshots.Snapshot(inputs, plan.pieces)
-        gradfix = evaluation.gradfix_of(plan)
-        self._gradfix = {name: gradfix.get(name, False) for name in ("enabled", "weight_gradients_disabled")}
-        checks.awaiting_backward[id(self)] = self
+        self._repository_switches = evaluation.repository_switches(plan)
+        learned.awaiting_backward[id(self)] = self
 
     def _forward(self) -> Tensor:
         plan = self._plan
@@ -134,8 +136,7 @@ class _Visit:
 
     def differentiate(self, of: _Derivative, wanted: tuple[int, ...], cotangent: Tensor) -> Gradients:
         plan, failure = self._plan, None
-        skips_weights = bool(evaluation.gradfix_of(plan).get("weight_gradients_disabled"))
-        path, cotangents = (*of.path, Level(wanted, skips_weights)), [*of.cotangents, cotangent]
+        path, cotangents = (*of.path, Level(wanted, evaluation.is_weight_switch_on(plan))), [*of.cotangents, cotangent]
         if self._is_allowed():
             try:
                 gradients = self._accelerated(of, path, cotangents) if self._is_usual(path, cotangent) else None
@@ -152,7 +153,7 @@ class _Visit:
         return gradients
 
     def _is_allowed(self) -> bool:
-        return not modes.training_obstacle() and self._plan.function not in checks.distrusted
+        return not recognition.switched_off(is_training=True) and self._plan.function not in learned.distrusted
 
     def _is_usual(self, path: Path, cotangent: Tensor) -> bool:
         plan, level = self._plan, path[-1]
@@ -221,7 +222,7 @@ class _Visit:
             generator = torch.Generator(plan.device).manual_seed(0)
             cotangents = evaluation.made_up_cotangents(plan, self._inputs, second, generator)
             self.free_memory()
-            slots.make_room(plan.device, is_for_a_check=True)
+            slots.make_room(plan.device, Fate.RENEW)
             found = evaluation.evaluate(plan, self._inputs, second, cotangents, self._draws.again(), is_fused=True)
             plan.reached[path] = [index for index, gradient in zip(second[-1].wanted, found) if gradient is not None]
         return [index for index in plan.reached[path] if index < count or cotangent_needs_grad] or [*path[0].wanted]
@@ -239,14 +240,14 @@ class _Visit:
 
         leaves = list(map(leaf, self._snapshot.old_values(), edges, plan.requires_grad))
         earlier = [leaf(value.clone(), edge, True) for value, edge in zip(cotangents[:-1], edges[len(leaves) :])]
-        with evaluation.gradfix_set(plan, **self._gradfix):
+        with evaluation.switches_set(plan, self._repository_switches):
             made = evaluation.forward(plan, leaves, self._draws.again(), is_fused=False)
         repeat_changes = functools.partial(self._snapshot.repeat_changes, leaves)
         return evaluation.backward(plan, made, path, [*earlier, cotangents[-1]], repeat_changes)
 
 
 def call(plan: Plan, inputs: list[Tensor], draws: Draws, graphs: replays.Replays | None) -> Any:
-    visit = _Visit(plan, inputs, draws, graphs)
+    visit = Visit(plan, inputs, draws, graphs)
     y, reached = visit.y, plan.reached[()]
     del visit.y  # It is about to lead to the visit.
     if reached:

@@ -6,23 +6,25 @@ tensors, such as copies, and the program cannot see that.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, NamedTuple
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 from torch import Tensor
 
-from fusedops.networks import flow, log, modes
-from fusedops.networks.methods import AsWritten, Method
+from fusedops.networks import log, modes
+from fusedops.networks.methods import Method
+from fusedops.networks.recognition import CONTAINER, SEQUENCE
+from fusedops.networks.steps import AsWritten, finish
 
 
-class Layout(NamedTuple):
+class Blueprint(NamedTuple):
     """A module without its tensors."""
 
-    form: str
     method: Method
-    function: Callable[..., Any]  # Its `forward`, as the author wrote it.
-    settings: dict[str, Any]  # Its other attributes.
+    function: Any  # Its `forward`, as the author wrote it. mypy would take a FunctionType here for a method.
+    settings: dict[str, object]  # Its other attributes.
     tensors: list[str]  # Their names. A call's inputs have them in this order, and then the children's.
-    children: dict[str, Layout]
+    children: dict[str, Blueprint]
 
     def tensor_names(self) -> Iterator[str]:
         yield from self.tensors
@@ -31,44 +33,49 @@ class Layout(NamedTuple):
 
 
 class Twin:
-    def __init__(self, layout: Layout, tensors: Iterator[Tensor], is_in_chain: bool = False) -> None:
-        self._layout, self._is_in_chain = layout, is_in_chain
+    def __init__(self, blueprint: Blueprint, tensors: Iterator[Tensor], is_in_chain: bool = False) -> None:
+        self._blueprint, self._is_in_chain = blueprint, is_in_chain
         # A list of layers is only the way to them.
-        is_chain = layout.method.is_chain or (is_in_chain and layout.form == "container")
+        is_chain = blueprint.method.is_chain or (is_in_chain and blueprint.method is CONTAINER)
         attributes = vars(self)
-        attributes.update(layout.settings)
-        attributes.update(zip(layout.tensors, tensors))
-        for name, child in layout.children.items():
+        attributes.update(blueprint.settings)
+        attributes.update(zip(blueprint.tensors, tensors))
+        for name, child in blueprint.children.items():
             attributes[name] = Twin(child, tensors, is_chain)
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        layout, mode = self._layout, modes.current()
-        if mode.is_fused and layout.method.step is not None:
-            result = layout.method.step(self, *arguments, **options)
+        method, function, mode = self._blueprint.method, self._blueprint.function, modes.current()
+        if mode.is_fused and method.step is not None:
+            result = method.step(self, *arguments, **options)
             if not isinstance(result, AsWritten):
-                if self._is_in_chain:
-                    log.note(layout.function, "is fused with its neighbours")
-                    return result
-                return flow.finish(result)
-            if layout.form != "sequence":
-                log.note(layout.function, f"runs as written: {result}")
-        drawing = layout.method.drawing
-        function = layout.function if drawing is None else drawing(layout.function, mode.draws)
-        return flow.finish(function(self, *flow.finish(arguments), **options))
+                if not self._is_in_chain:
+                    return finish(result)
+                log.note(function, "is fused with its neighbours")
+                return result
+            if method.label != SEQUENCE.label:
+                log.note(function, f"runs as written: {result.reason}")
+        as_written = function if method.drawing is None else method.drawing(function, mode.draws)
+        return finish(as_written(self, *finish(arguments), **options))
 
     def __iter__(self) -> Iterator[Twin]:
-        return (getattr(self, name) for name in self._layout.children)
+        return (getattr(self, name) for name in self._blueprint.children)
 
     def __len__(self) -> int:
-        return len(self._layout.children)
+        return len(self._blueprint.children)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Twin | list[Twin]:
         return list(self)[index]
 
 
-def form_of(twin: Any) -> str | None:
-    return twin._layout.form if isinstance(twin, Twin) else None
+def label_of(child: object) -> str | None:
+    """Which row of which table an attribute of a twin is, as "family.Class"."""
+    return child._blueprint.method.label if isinstance(child, Twin) else None
 
 
-def function_of(twin: Twin) -> Any:
-    return twin._layout.function
+def function_of(twin: Twin) -> FunctionType:
+    function: FunctionType = twin._blueprint.function
+    return function

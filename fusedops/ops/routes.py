@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-import warnings
 from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops import _compat, _native, _settings
+from fusedops._log import warn
 from fusedops.ops.arguments import ArgumentError
 
 _settings.check_switches()
@@ -29,9 +29,6 @@ class Route(NamedTuple):
     way: Way
     reason: str = ""
     is_fallback: bool = False  # The tensor is on an NVIDIA GPU, so the user expects the kernel.
-
-
-_reported: set[str] = set()
 
 
 def tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
@@ -97,11 +94,7 @@ def report(taken: Route) -> Way:
             raise RuntimeError(
                 f"fusedops cannot use its kernels, and FUSEDOPS_STRICT forbids the slow path: {taken.reason}"
             )
-        if taken.reason not in _reported:
-            _reported.add(taken.reason)
-            warnings.warn(
-                f"fusedops is using plain PyTorch, which is slower: {taken.reason}", RuntimeWarning, stacklevel=4
-            )
+        warn(f"fusedops is using plain PyTorch, which is slower: {taken.reason}")
     return taken.way
 
 

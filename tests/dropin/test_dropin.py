@@ -97,7 +97,6 @@ def test_the_digest_ignores_only_presentation(text):
 @pytest.fixture
 def load(tmp_path, monkeypatch, known_sources):
     """torch's loader, patched, in a made-up checkout. The real build is replaced by the word "compiled"."""
-    monkeypatch.setattr(loaders, "_refused", set())
     monkeypatch.setattr(repairs, "start", lambda known: None)
     monkeypatch.setitem(sys.modules, "bias_act_plugin", None)
     monkeypatch.chdir(repositories.make(tmp_path) / "torch_utils" / "ops")

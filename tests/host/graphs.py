@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedops.graphs import cuda, threads
+from fusedops.graphs import branch, cuda, threads
 from fusedops.graphs.nested import mapped
 
 MEMORY = 80 << 30
@@ -20,9 +20,17 @@ class Graph(NamedTuple):
     follows: object
 
 
-class Pool:
-    def __init__(self, device, name, slab, has_backward):
-        self.size, self.slab, self.has_backward = max(slab, 1 << 20), slab, has_backward
+class SideStream:
+    def wait_for_main(self):
+        pass
+
+    def run(self, work):
+        return work()
+
+
+class GraphPool:
+    def __init__(self, device, name, layout):
+        self.size, self.layout = max(layout.slab, 1 << 20), layout
         self.last, self.is_closed = None, False
 
     def capture(self, passes):
@@ -36,7 +44,7 @@ class Pool:
         assert graph.follows is None or graph.follows is self.last
         assert [(t.shape, t.dtype) for t in given] == [(tuple(like.shape), like.dtype) for like in graph.one.inputs]
         self.last, random_state = graph, torch.get_rng_state()
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), branch.offering(SideStream()):
             own = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
             result = graph.one.function(own)
         assert torch.equal(torch.get_rng_state(), random_state) or threads.might_use_gpu()
@@ -48,7 +56,7 @@ class Pool:
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(cuda, "Pool", Pool)
+    monkeypatch.setattr(cuda, "GraphPool", GraphPool)
     monkeypatch.setattr(cuda, "can_replay_on", lambda device: True)
     monkeypatch.setattr(cuda, "has_caching_allocator", lambda: True)
     monkeypatch.setattr(cuda, "memory", lambda device: (MEMORY, MEMORY))

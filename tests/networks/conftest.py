@@ -10,7 +10,7 @@ import torch
 import fusedops
 from fusedops import _native
 from fusedops.graphs import cuda, slots, threads
-from fusedops.networks import checks, patching, plans
+from fusedops.networks.state import learned, scope
 from tests.host import graphs as host_graphs
 from tests.networks import families
 
@@ -28,9 +28,9 @@ def forget(monkeypatch):
     def afresh():
         slots.free_all()
         monkeypatch.setattr(slots, "_slots", {})
-        monkeypatch.setattr(plans, "_plans", {})
-        monkeypatch.setattr(plans, "_similars", {})
-        monkeypatch.setattr(checks, "_budget", checks._Budget())
+        distrusted = set(learned.distrusted)
+        learned.forget()
+        assert not distrusted  # An error in our code also ends with the author's results.
 
     return afresh
 
@@ -39,11 +39,10 @@ def forget(monkeypatch):
 def _afresh(monkeypatch, forget, fused_without_tf32):
     """The checks would hide a fault from a test, so they are off unless it asks for `checked`."""
     monkeypatch.setenv("FUSEDOPS_CHECKS", "0")
-    monkeypatch.setattr(checks, "distrusted", set())
+    families.make_plain_ops_a_judge(monkeypatch)
     forget()
     yield
-    slots.free_all()
-    assert not checks.distrusted  # An error in our code also ends with the author's results.
+    forget()
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +84,7 @@ def build(request, monkeypatch, family):
 
     def pair(device, half=False, make=families.build):
         plain = make(family, bool(request.config.getoption("--family")), device, half)
-        monkeypatch.setattr(patching, "_everywhere", False)  # A real network is imported under the drop-in.
+        monkeypatch.setattr(scope, "is_everything", False)  # A real network is imported under the drop-in.
         return plain, fusedops.accelerate(copy.deepcopy(plain))
 
     return pair

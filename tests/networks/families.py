@@ -1,22 +1,74 @@
 """One way to build and call a generator of each family: our miniature, or the real one of the checkout on the path."""
 
 import importlib
+import pickle
+import re
 
 import pytest
 import torch
 
+import fusedops
 from fusedops.graphs import slots
-from tests.networks import miniatures
+from fusedops.networks.families.rosinality import plain as rosinality
+from fusedops.networks.families.shared import plain_ops
+from fusedops.networks.families.stylegan2 import plain as stylegan2
+from fusedops.networks.families.stylegan2.plain_augmentation import AugmentPipe
+from fusedops.networks.families.stylegan3 import plain as stylegan3
 
 NAMES = ("stylegan2", "stylegan3-t", "stylegan3-r", "rosinality")
 # For what the host stand-in cannot show.
 on_a_gpu = pytest.mark.parametrize("kernel_device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
 
+def make_plain_ops_a_judge(monkeypatch):
+    """They then use no kernel, and a slope and a gain that no step could have assumed."""
+    monkeypatch.setattr(plain_ops, "IMPL", "ref")
+    monkeypatch.setitem(plain_ops.activation_funcs, "lrelu", plain_ops.Activation(0.3, 1.25))
+
+
+def unusual(network, half=False):
+    """Gives it numbers that show a mistake. Its filters are lopsided, and its largest block may be in float16."""
+    lopsided = torch.tensor([1.0, 3, 4, 2])[:, None] * torch.tensor([2.0, 3, 3, 1]) / 90
+    numbers = {"bias_gain": 0.5, "lr_mul": 0.5, "magnitude_ema_beta": 0.75}
+    for parameter in network.parameters():
+        parameter.data.normal_()
+    for name, module in network.named_modules():
+        vars(module).update({key: value for key, value in numbers.items() if hasattr(module, key)})
+        for f in (buffer for key, buffer in module._buffers.items() if key in ("resample_filter", "kernel")):
+            f.copy_(lopsided * f.sum())
+        if name.endswith("b16"):
+            module.use_fp16 = half
+        if isinstance(module, rosinality.FusedLeakyReLU):
+            module.negative_slope, module.scale = 0.3, 1.25
+        if isinstance(module, stylegan3.SynthesisInput):
+            module.transform.copy_(torch.tensor([[1.2, 0.3, 0.1], [-0.2, 0.9, 0.4], [0, 0, 1]]))
+    return network
+
+
+def stylegan3_layer(name, channels, size, in_size, up, use_fp16):
+    if up == 1:
+        return stylegan3.LayerShape(name, channels, size, in_size, (1, 1), (None, None), [0] * 4, use_fp16)
+    taps = tuple(fusedops.setup_filter(torch.hann_window(6 * factor), separable=True) for factor in (up, 2))
+    padding = [3 * up + 5 - size // 2 * up] * 4
+    return stylegan3.LayerShape(name, channels, size, in_size, (up, 2), taps, padding, use_fp16)
+
+
 def _miniature(name, half):
-    miniatures.register()
-    module = importlib.import_module(f"{miniatures.__name__}.{name.partition('-')[0]}")
-    return module.Generator(*{"stylegan2": [half], "stylegan3-t": [3, half], "stylegan3-r": [1, half]}.get(name, []))
+    """The family's plain network, with awkward sizes."""
+    if name == "rosinality":
+        return unusual(rosinality.Generator([24, 13], 16, 1, rate=1))
+    if name == "stylegan2":
+        synthesis = stylegan2.SynthesisNetwork([40, 21, 8], 16, clamp=4)
+    else:
+        size = 3 if name == "stylegan3-t" else 1
+        shapes = [
+            stylegan3_layer("L0", 21, size, [10, 8], 2, False),
+            stylegan3_layer("L1", 13, size, [10, 8], 4, half),
+            stylegan3_layer("L2", 3, 1, [20, 16], 1, half),
+        ]
+        synthesis = stylegan3.SynthesisNetwork(stylegan3.InputShape(24, [10, 8], 6, 1), shapes, 16, 5, 1)
+    mapping = stylegan2.MappingNetwork(16, 0, 16, synthesis.num_ws, 1, rate=1)
+    return unusual(stylegan2.Generator(mapping, synthesis), half)
 
 
 def real(name, half, pixels=32, widest=40):
@@ -47,10 +99,10 @@ def build(name, is_real, device, half=False):
 
 def build_discriminator(name, is_real, device, half=False):
     """For the images of `build`."""
-    if not is_real:
-        miniatures.register()
-        module = importlib.import_module(f"{miniatures.__name__}.{name if name == 'rosinality' else 'stylegan2'}")
-        network = module.Discriminator(*[half] * (name != "rosinality"))
+    if not is_real and name == "rosinality":
+        network = unusual(rosinality.Discriminator([16, 13], stddev_group=0))
+    elif not is_real:
+        network = unusual(stylegan2.Discriminator([16, 13, 8], group_size=0, clamp=4), half)
     elif name == "rosinality":
         network = importlib.import_module("model").Discriminator(16)
     else:
@@ -60,9 +112,8 @@ def build_discriminator(name, is_real, device, half=False):
 
 
 def build_augmentation(name, is_real, device, half=False):
-    miniatures.register()
     if not is_real:
-        return importlib.import_module(f"{miniatures.__name__}.augmentation").AugmentPipe().to(device)
+        return AugmentPipe(fusedops.setup_filter(torch.rand(8))).to(device)
     kinds = "xflip rotate90 xint scale rotate aniso xfrac brightness contrast lumaflip hue saturation"
     return importlib.import_module("training.augment").AugmentPipe(**dict.fromkeys(kinds.split(), 1)).to(device)
 
@@ -89,12 +140,17 @@ def layers(network):
     return [module for module in network.modules() if type(module).__name__ in ("SynthesisLayer", "StyledConv")]
 
 
+def pickled_names(value):
+    """Those of our modules that its pickle needs."""
+    return set(re.findall(rb"fusedops[\w.]*", pickle.dumps(value, 2)))
+
+
 def recordings():
     return sum(len(slot.recordings) for slot in slots._slots.values())
 
 
 def has_backward_graphs():
-    return any(slot.pool and slot.pool.has_backward for slot in slots._slots.values())
+    return any(slot.pool and slot.pool.layout.has_backward for slot in slots._slots.values())
 
 
 def difference(got, want):

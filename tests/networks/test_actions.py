@@ -80,11 +80,9 @@ def test_a_list_of_layers_may_be_a_sequence(both, family):
 
 def test_a_replaced_callee_of_the_repository_is_called(both, monkeypatch):
     both.generate()
-    names = vars(__import__(type(layers(both.programs[0].generator)[0]).__module__, fromlist=["_"]))
     gradfix = actions.gradfix_of(both.programs[0])
-    owner, name = (gradfix, "conv2d") if hasattr(gradfix, "conv2d") else (names["operations"], "styled")
-    original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given, **named: original(*given, **named).flip(-1))
+    original = gradfix.conv2d
+    monkeypatch.setattr(gradfix, "conv2d", lambda *given, **named: original(*given, **named).flip(-1))
     both.generate()
     both.train(sides.generator_loss, calls=1)
 

@@ -5,8 +5,10 @@ import warnings
 import pytest
 import torch
 
-from fusedops.graphs import cuda, slots
-from fusedops.networks import callees, checks, comparison, evaluation, flow, modes, plans, replays
+from fusedops.graphs import cuda, policy, slots
+from fusedops.networks import blueprints, callees, checks, comparison, evaluation, modes, replays
+from fusedops.networks.families.shared import flow
+from fusedops.networks.state import learned
 from fusedops.ops import styled_act
 from fusedops.ops.training import convolution
 from tests.helpers import needs_torch, skip_without_convolutions
@@ -32,9 +34,9 @@ def caught():
             warnings.simplefilter("always")
             steps()
         found = [str(warning.message) for warning in raised if "fusedops has stopped" in str(warning.message)]
-        assert 0 < len(found) == len(checks.distrusted)
+        assert 0 < len(found) == len(learned.distrusted)
         assert all("Please report this as a bug" in message for message in found)
-        checks.distrusted.clear()
+        learned.distrusted.clear()
         return found
 
     return warnings_of
@@ -81,7 +83,6 @@ def test_path_length_with_the_weights_gradients_turned_off(both, caught, monkeyp
 
 
 def test_a_replaced_convolution_that_goes_unnoticed(both, caught, monkeypatch):
-    monkeypatch.setattr(callees, "_found", {})
     monkeypatch.setattr(callees, "_is_original", lambda *_: True)
     conv2d = torch.nn.functional.conv2d
 
@@ -95,7 +96,7 @@ def test_a_replaced_convolution_that_goes_unnoticed(both, caught, monkeypatch):
 
 def test_a_magnitude_on_the_wrong_axis(pair, caught, monkeypatch, family):
     only(family, "stylegan3")
-    monkeypatch.setattr(plans, "_check_attributes", lambda *_: None)
+    monkeypatch.setattr(blueprints, "_check_attributes", lambda *_: None)
     for network in pair:
         layer = layers(network)[1]
         layer.magnitude_ema = torch.linspace(0.2, 5, layer.weight.shape[1], device=layer.weight.device)
@@ -139,7 +140,7 @@ def test_an_error_in_a_backward_pass(both, caught, monkeypatch):
 @graphed
 def test_a_graph_that_goes_stale_is_caught_by_a_later_check(pair, caught, monkeypatch):
     plain, fast = pair
-    checks._budget.seconds = 1e3
+    learned.budget.seconds = 1e3
     z, given = latents(plain), replays.Replays._given
     for _ in range(4):
         draw(fast, z)
@@ -168,7 +169,7 @@ def count_checks(monkeypatch, network, calls):
 def test_the_intervals_grow_and_a_slider_starts_no_check(pair, monkeypatch, family):
     only(family, "stylegan2", "ada")
     monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
-    checks._budget.seconds = 1e3
+    learned.budget.seconds = 1e3
     calls = [(latents(pair[1]), None, psi / 200) for psi in range(1, 140)]
     assert count_checks(monkeypatch, pair[1].mapping, calls) == [1, 8, 32, 128]
 
@@ -176,8 +177,8 @@ def test_the_intervals_grow_and_a_slider_starts_no_check(pair, monkeypatch, fami
 def test_later_checks_wait_for_their_share_of_the_time(pair, monkeypatch, family):
     only(family, "stylegan2", "ada")
     monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
-    checks._budget.seconds = -1
-    checks._budget._last_call -= 3600  # A pause earns nothing.
+    learned.budget.seconds = -1
+    learned.budget._last_call -= 3600  # A pause earns nothing.
     assert count_checks(monkeypatch, pair[1].mapping, [(latents(pair[1]), None)] * 40) == [1]
 
 
@@ -207,7 +208,7 @@ def test_training_raises_no_false_alarm(gans, half, kernel_device, monkeypatch):
     _, fast, data = gans(half, batch=2)
     for phase in PHASES * 3:
         gradients_of(phase, *fast, *data)
-    schedules = [schedule for similar in plans._similars.values() for schedule in similar.checks.values()]
+    schedules = [schedule for similar in learned.similars.values() for schedule in similar.schedules.values()]
     assert len(schedules) > 10
     assert all(schedule.has_passed for schedule in schedules)
 
@@ -222,7 +223,7 @@ def test_a_score_that_happens_to_be_near_zero_raises_no_false_alarm(build, kerne
         image = torch.zeros(1, 3, *[32 if hasattr(plain, "b32") else 16] * 2, device=kernel_device)
         fast.b4.out.bias -= families.judge(plain, image)[0] / fast.b4.out.bias_gain
         assert families.judge(fast, image).abs() < 0.05
-        assert not checks.distrusted
+        assert not learned.distrusted
 
 
 @needs_torch(2, 0)
@@ -237,7 +238,7 @@ def test_gradients_that_underflow_in_the_authors_code_raise_no_false_alarm(build
         fast.b16.requires_grad_()
         images = torch.randn(2, 3, *[32 if hasattr(fast, "b32") else 16] * 2, device=kernel_device)
         families.judge(fast, images).sum().backward()
-        assert not checks.distrusted
+        assert not learned.distrusted
 
 
 @needs_torch(2, 0)
@@ -257,7 +258,7 @@ def test_results_that_are_not_finite_decide_nothing(pair, launches, family):
 
 @graphed
 def test_the_authors_code_never_runs_beside_a_pool(both, monkeypatch):
-    monkeypatch.setattr(slots, "LITTLE", 0)
+    monkeypatch.setattr(policy, "LITTLE", 0)
     as_written = checks._Check._as_written
 
     def watched(check, *given):

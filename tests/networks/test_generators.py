@@ -11,10 +11,10 @@ import torch
 
 import fusedops
 from fusedops.graphs.nested import tensors_in
+from fusedops.networks.families.stylegan3 import plain as stylegan3
 from tests.helpers import needs_torch, skip_without_channels_last, skip_without_convolutions
-from tests.networks import miniatures
+from tests.networks import families
 from tests.networks.families import assert_same, difference, draw, latents, layers
-from tests.networks.miniatures import stylegan3
 
 CALLS = 5  # Enough for a graph to be captured and replayed, on a GPU.
 
@@ -65,8 +65,8 @@ def test_mixed_precision_is_as_accurate_as_the_authors(build, kernel_device, fam
 def test_a_products_bias_is_not_rounded_to_the_steps_of_its_result(kernel_device):
     """Between 2 and 4, float16 moves in steps of 2 ** -9. A bias below half of that would vanish at every pixel."""
     skip_without_convolutions(torch.float16, kernel_device)
-    miniatures.register()
-    layer = stylegan3.SynthesisLayer(8, 4, 1, [48, 48], 2, True).requires_grad_(False)
+    shape = families.stylegan3_layer("L0", 4, 1, [48, 48], 2, True)
+    layer = stylegan3.SynthesisLayer(shape, 8, 16, False, 5).requires_grad_(False)
     for tensor, value in ((layer.weight, 1), (layer.affine.weight, 0), (layer.affine.bias, 1), (layer.bias, 0)):
         tensor.fill_(value)
     fusedops.accelerate(layer.to(kernel_device))
@@ -220,7 +220,7 @@ def test_nothing_of_ours_is_stored(pair):
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert [set(vars(module)) for module in fast.modules()] == [set(vars(module)) for module in plain.modules()]
     stored = pickle.dumps(fast)
-    assert b"fusedops" not in stored
+    assert families.pickled_names(fast) == families.pickled_names(plain)
     for twin in (pickle.loads(stored), copy.deepcopy(fast)):
         assert_same(draw(twin, z), images[-1])
 

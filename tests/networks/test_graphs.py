@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fusedops._compat import tf32_switches
-from fusedops.graphs import cuda, slots
+from fusedops.graphs import cuda, policy, slots
 from fusedops.ops import modulated_conv2d
 from tests.networks.families import assert_same, difference, draw, latents, on_a_gpu, recordings
 
@@ -121,7 +121,7 @@ def test_without_tf32_the_authors_convolutions_are_replayed(pair, monkeypatch, l
 
 def test_the_number_of_graphs_is_bounded(warm, monkeypatch):
     plain, fast, z = warm
-    monkeypatch.setattr(slots, "MAX_RECORDINGS", 3)
+    monkeypatch.setattr(policy, "MAX_RECORDINGS", 3)
     for psi in (0.1, 0.2, 0.3, 0.4, 0.5, 0.1):
         for _ in range(7):
             assert_same(draw(fast, z, psi=psi), draw(plain, z, psi=psi))
@@ -130,7 +130,7 @@ def test_the_number_of_graphs_is_bounded(warm, monkeypatch):
 
 @pytest.mark.parametrize("share", [1e-9, 0.6], ids=["the graph is too large", "too little is free"])
 def test_memory_is_bounded(pair, monkeypatch, share):
-    monkeypatch.setattr(slots, "MEMORY_SHARE", share)
+    monkeypatch.setattr(policy, "MEMORY_SHARE", share)
     plain, fast = pair
     z = latents(plain)
     for _ in range(8):
@@ -148,14 +148,14 @@ def fail_for_memory():
 )
 def test_a_failed_capture_leaves_everything_working_and_keeps_no_memory(pair, monkeypatch, bytes_in_pools, spoil):
     plain, fast = pair
-    capture, z = cuda.Pool.capture, latents(plain)
+    capture, z = cuda.GraphPool.capture, latents(plain)
 
     def spoiled(pool, passes):
         (one,) = passes
         return capture(pool, [one._replace(function=lambda inputs: (one.function(inputs), spoil()))])
 
     with monkeypatch.context() as patch:
-        patch.setattr(cuda.Pool, "capture", spoiled)
+        patch.setattr(cuda.GraphPool, "capture", spoiled)
         for _ in range(5):
             assert_same(draw(fast, z), draw(plain, z))
     assert recordings() == 0

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from fusedops.graphs import cuda, slots
+from fusedops.graphs import cuda, policy
 from fusedops.ops import styled_act
 from fusedops.ops.training import convolution
 from tests.networks import sides
@@ -54,7 +54,7 @@ def test_a_kept_loss_holds_no_graph(build, kernel_device, bytes_in_pools):
 
 @on_a_gpu
 def test_emptying_the_cache_frees_every_pool(pair, monkeypatch, bytes_in_pools):
-    monkeypatch.setattr(slots, "_LEAST_SLAB", 0)
+    monkeypatch.setattr(policy, "LEAST_SLAB", 0)
     generate(pair[1])
     assert bytes_in_pools()
     torch.cuda.empty_cache()

@@ -11,10 +11,11 @@ import copy, os, pytest, sys, torch, fusedops
 root, device, real = sys.argv[1:]
 sys.path += [root, os.getcwd()]
 from fusedops.graphs import cuda
-from fusedops.networks import checks, patching
+from fusedops.networks.state import learned, scope
 from fusedops.ops import modulated_conv2d
 from tests import host
 from tests.networks import families
+families.make_plain_ops_a_judge(pytest.MonkeyPatch())
 if device == "cpu":
     host.Machine(host.build()).install(pytest.MonkeyPatch())
 torch.backends.cudnn.allow_tf32, modulated_conv2d.tf32_switches = False, lambda: (True, False)
@@ -22,7 +23,7 @@ torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
 builders = families.build, families.build_discriminator
 plain = [build(real or "stylegan2", bool(real), device).train().requires_grad_() for build in builders]
-patching._everywhere = False
+scope.is_everything = False
 fast, results = [fusedops.accelerate(copy.deepcopy(network)) for network in plain], []
 torch.manual_seed(torch.distributed.get_rank())
 z = families.latents(plain[0])
@@ -38,7 +39,7 @@ for networks in (plain, fast):
 first = results[1].clone()
 torch.distributed.broadcast(first, 0)
 assert torch.equal(first, results[1]) and 0 < families.difference(results[1], results[0]) < 1e-3
-assert families.has_backward_graphs() == (device == "cuda" and cuda.IS_SUPPORTED) and not checks.distrusted
+assert families.has_backward_graphs() == (device == "cuda" and cuda.IS_SUPPORTED) and not learned.distrusted
 print("agree")
 """
 
@@ -59,10 +60,11 @@ import copy, os, pytest, sys, torch, fusedops
 root, device = sys.argv[1:]
 sys.path.append(root)
 from torch.distributed.fsdp import fully_shard
-from fusedops.networks import checks
+from fusedops.networks.state import learned
 from fusedops.ops import modulated_conv2d
 from tests import host
 from tests.networks import families
+families.make_plain_ops_a_judge(pytest.MonkeyPatch())
 if device == "cpu":
     host.Machine(host.build()).install(pytest.MonkeyPatch())
 torch.backends.cudnn.allow_tf32, modulated_conv2d.tf32_switches = False, lambda: (True, False)
@@ -82,7 +84,7 @@ for step in range(2 if device == "cpu" else 48):
         whole = [p.grad.full_tensor() if network is fast else p.grad for p in network.parameters()]
         gradients.append(torch.cat([gradient.flatten() for gradient in whole]))
     assert families.difference(gradients[1], gradients[0]) < 1e-2
-assert not checks.distrusted
+assert not learned.distrusted
 print("agree")
 """
 

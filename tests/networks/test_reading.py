@@ -5,7 +5,6 @@ import inspect
 import io
 import itertools
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ import torch
 from torch.utils import data
 
 from fusedops.graphs import threads
-from fusedops.networks import reading
+from fusedops.networks.families.rosinality import reading
+from fusedops.networks.families.rosinality.plain_dataset import MultiResolutionDataset
 from tests.helpers import RUN, python
-from tests.networks import miniatures
 from tests.networks.families import draw, latents, recordings
 
 transforms = pytest.importorskip("torchvision.transforms")
@@ -27,26 +26,23 @@ COUNT = 11
 def picture(seed, size):
     file = io.BytesIO()
     Image.fromarray(np.random.RandomState(seed).randint(0, 256, (size, size, 3), np.uint8)).save(file, "jpeg")
-    return file.getvalue()
+    return lambda: Image.open(io.BytesIO(file.getvalue()))
 
 
 def faces():
-    from tests.networks.miniatures.dataset import MultiResolutionDataset
-
-    miniatures.register()
     steps = [transforms.RandomHorizontalFlip(), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3, True)]
     files = {size: [picture(seed, size) for seed in range(COUNT)] for size in (4, 8)}
     return MultiResolutionDataset(files, transforms.Compose(steps), 8)
 
 
 def is_reading():
-    return any(thread.name.startswith(threads.READER) for thread in threading.enumerate())
+    return any(thread.name.startswith(threads.OURS) for thread in threading.enumerate())
 
 
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setattr(data.DataLoader, "__iter__", inspect.unwrap(data.DataLoader.__iter__))
-    return reading.start.__wrapped__
+    return reading.start
 
 
 def assert_same_epochs(start, make, reads_ahead, between=lambda *_: None):
@@ -115,7 +111,7 @@ def test_a_change_to_the_data_set_reaches_the_very_next_batch(start):
 def test_a_bad_picture_fails_its_own_batch_only(start):
     start()
     dataset = faces()
-    dataset.env[8][5] = b"not a picture"
+    dataset.env[8][5] = lambda: Image.open(io.BytesIO(b"not a picture"))
     batches = iter(data.DataLoader(dataset, 4))
     assert len(next(batches)) == 4
     with pytest.raises(Image.UnidentifiedImageError):
@@ -133,10 +129,13 @@ def test_an_epoch_may_be_empty_or_left_early(start):
 @pytest.mark.parametrize(("network", "reads_ahead"), [("rosinality", True), ("stylegan2", False)])
 def test_the_drop_in_starts_it_for_that_family_alone(network, reads_ahead):
     program = f"""
-import sys; sys.path.append({str(Path(__file__).resolve().parents[2])!r})
-from tests.networks.test_reading import data, faces
-dataset = faces()
-import tests.networks.miniatures.{network}
+from PIL import Image
+from torch.utils import data
+from torchvision.transforms import Compose, Normalize, RandomHorizontalFlip, ToTensor
+import fusedops.networks.families.{network}.plain
+from fusedops.networks.families.rosinality.plain_dataset import MultiResolutionDataset
+transform = Compose([RandomHorizontalFlip(), ToTensor(), Normalize([0.5], [0.5])])
+dataset = MultiResolutionDataset({{4: [lambda: Image.new("L", (4, 4))] * 3}}, transform, 4)
 batches = iter(data.DataLoader(dataset, 2))
 print(len(next(batches)))
 """

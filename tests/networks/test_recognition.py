@@ -3,19 +3,15 @@
 import ast
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 
-from fusedops.diagnosis.survey import survey
 from fusedops.dropin import acceleration
 from fusedops.networks import digests, plans
+from fusedops.networks.families.stylegan2 import plain as stylegan2
 from tests import repositories
 from tests.helpers import RUN, python
-from tests.networks import miniatures
-from tests.networks.miniatures import stylegan2
 
-ROOT = Path(__file__).resolve().parents[2]
 SOURCE = inspect.getsource(stylegan2)
 METHOD = "def forward(self, x, *, k=None):\n    return x[:, 1:, ...] * -2.0 + f(x[0], 'a', b'', key=True)\n"
 
@@ -45,7 +41,7 @@ def test_only_the_meaning_counts(old, new, same):
     assert (digest(METHOD.replace(old, new)) == digest(METHOD)) == same
 
 
-# Each defines the miniature's classes in its own way, and leaves them in `network`.
+# Each defines the plain network's classes in its own way, and leaves them in `network`.
 WAYS = {
     "import": "import network",
     "pickle": """
@@ -58,11 +54,8 @@ exec(source, vars(network))
 }
 PROGRAM = """
 import json, sys, torch, types
-sys.path.append({root!r})
-from tests.networks import miniatures
-miniatures.register()
 {way}
-G = network.Generator()
+G = network.Generator(network.MappingNetwork(16, 0, 16, 4, 1), network.SynthesisNetwork([8, 8], 16))
 G(torch.randn(1, 16), None)
 functions = {{name: getattr(kind, "forward", kind) for name, kind in vars(network).items()}}
 print(json.dumps([name for name, function in functions.items() if hasattr(function, "__wrapped__")]))
@@ -75,7 +68,7 @@ WRAPPED |= {"SynthesisLayer", "SynthesisBlock", "SynthesisNetwork"}
 def run(folder, way, source=SOURCE, **variables):
     (folder / "network.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
     door = () if way == "late" else RUN
-    result = python(*door, "-c", PROGRAM.format(root=str(ROOT), way=WAYS[way]), cwd=folder, **variables)
+    result = python(*door, "-c", PROGRAM.format(way=WAYS[way]), cwd=folder, **variables)
     assert result.returncode == 0, result.stderr
     return set(json.loads(result.stdout)), [line for line in result.stderr.splitlines() if line.startswith("fusedops")]
 
@@ -93,26 +86,13 @@ def test_a_changed_method_is_left_alone_and_the_log_says_so(tmp_path):
     wrapped, log = run(
         tmp_path,
         "import",
-        SOURCE.replace("self.act_gain * gain", "gain"),
+        SOURCE.replace("pattern * self.noise_strength", "pattern"),
         FUSEDOPS_LOG="1",
     )
     assert wrapped == WRAPPED - {"SynthesisLayer"}
     differs = "runs as written: it differs from every version that fusedops knows."
     assert f"fusedops: SynthesisLayer.forward of network {differs}" in log
     assert f"fusedops: SynthesisBlock.forward of network runs as written: {plans.NOT_A_WHOLE_NETWORK}." in log
-
-
-def test_scan_says_the_same(tmp_path, monkeypatch):
-    miniatures.register()
-    repositories.write(tmp_path, {"a.py": SOURCE.replace("self.act_gain * gain", "gain")})
-    repositories.write(tmp_path, {"other.py": "class Generator:\n    def forward(self): pass"})
-    monkeypatch.setenv("FUSEDOPS_ACCELERATE_TRAINING", "0")
-    waiting = [entry["name"] for entry in survey(tmp_path)["networks"] if "_TRAINING is off" in entry["reason"]]
-    assert waiting == ["Conv2dLayer.forward", "DiscriminatorBlock.forward", "Discriminator.forward"]
-    monkeypatch.delenv("FUSEDOPS_ACCELERATE_TRAINING")
-    entries = survey(tmp_path)["networks"]
-    assert {entry["file"] for entry in entries} == {"a.py"}
-    assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisLayer.forward"]
 
 
 @pytest.mark.usefixtures("known_sources")

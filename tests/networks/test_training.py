@@ -1,7 +1,6 @@
 """Accelerated training ends up where the author's code takes it."""
 
 import gc
-import pickle
 import random
 import weakref
 
@@ -14,7 +13,7 @@ from fusedops.ops import modulated_conv2d
 from fusedops.ops.training import convolution
 from tests.helpers import needs_torch, skip_without_convolutions
 from tests.networks.actions import Program, gradfix_of
-from tests.networks.families import assert_same, difference, draw, judge, layers
+from tests.networks.families import assert_same, difference, draw, judge, layers, pickled_names
 from tests.networks.training import CLOSE, PHASES, gradients_of, loss_of
 
 pytestmark = needs_torch(2, 0)
@@ -129,7 +128,7 @@ def test_the_losses_agree_over_a_run(gans, request, family):
                 losses.append(loss.item())
         histories.append(losses)
     assert histories[1] == pytest.approx(histories[0], rel=0.02 if real else 0.004, abs=1e-3)
-    assert b"fusedops" not in pickle.dumps(sides[1])
+    assert pickled_names(sides[1]) == pickled_names(sides[0])
 
 
 def test_a_projection_moves_the_latent_and_the_noise_alone(gans, launches):

@@ -1,13 +1,12 @@
 """Calls with a gradient are replayed as CUDA graphs, and no order of calls changes a gradient."""
 
-import pickle
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.graphs import cuda, slots
-from fusedops.networks import plans, replays, training
+from fusedops.graphs import cuda, policy, slots
+from fusedops.networks import replays, training
+from fusedops.networks.state import learned
 from tests.networks import families
 from tests.networks.families import difference, draw, has_backward_graphs, judge, latents, on_a_gpu
 from tests.networks.training import CLOSE, PHASES, gradients_of
@@ -49,7 +48,7 @@ def test_each_phase_is_replayed_on_new_weights_and_data(warm, launches):
         fresh = [torch.randn_like(t) for t in data]
         assert difference(gradients_of(phase, *fast, *fresh), gradients_of(phase, *plain, *fresh)) < CLOSE
         assert not {"modulate", "styled_act", "residual_block"} & set(launches(gradients_of, phase, *fast, *fresh))
-    assert b"fusedops" not in pickle.dumps(fast)
+    assert families.pickled_names(fast) == families.pickled_names(plain)
 
 
 def test_a_discriminator_takes_channels_last_images(gans, launches):
@@ -126,7 +125,7 @@ def test_hooks_on_parameters_fire_once_for_each_backward_pass(gans):
 def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
     plain, fast, data = gans()
     if obstacle == "memory":
-        monkeypatch.setattr(slots, "MEMORY_SHARE", 1e-9)
+        monkeypatch.setattr(policy, "MEMORY_SHARE", 1e-9)
     else:
         passes, spoil = replays.Replays._passes, cuda.Pass([], lambda _: torch.ones(1, device="cuda").item())
         monkeypatch.setattr(replays.Replays, "_passes", lambda *given: [*passes(*given), spoil])
@@ -137,7 +136,7 @@ def test_training_goes_on_without_graphs(gans, monkeypatch, obstacle):
 
 def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_a_pool(gans, monkeypatch):
     plain, fast, data = gans()
-    monkeypatch.setattr(slots, "LITTLE", 0)
+    monkeypatch.setattr(policy, "LITTLE", 0)
 
     def has_pool_after(phases):
         for phase in phases:
@@ -145,7 +144,7 @@ def test_a_phase_that_is_too_large_for_a_graph_never_runs_beside_a_pool(gans, mo
         return has_backward_graphs()
 
     assert not has_pool_after(["R1"])
-    for similar in plans._similars.values():
+    for similar in learned.similars.values():
         similar.needs.update(dict.fromkeys(similar.needs, 1 << 50))
     assert has_pool_after(["generator"] * 3)
     assert not has_pool_after(["R1"])
@@ -157,8 +156,8 @@ def test_a_rare_phase_runs_without_a_graph_only_once(gans, monkeypatch):
     _, fast, data = gans(batch=2)
     for phase in [*PHASES, *["generator"] * 2, *PHASES]:
         gradients_of(phase, *fast, *data)
-    monkeypatch.setattr(training._Visit, "_forward", lambda _: pytest.fail("this call has no graph"))
-    monkeypatch.setattr(training._Visit, "_fused", lambda *_: pytest.fail("this derivative has no graph"))
+    monkeypatch.setattr(training.Visit, "_forward", lambda _: pytest.fail("this call has no graph"))
+    monkeypatch.setattr(training.Visit, "_fused", lambda *_: pytest.fail("this derivative has no graph"))
     for phase in PHASES:
         gradients_of(phase, *fast, *data)
 

@@ -22,7 +22,6 @@ def pretend(monkeypatch):
     def install(info, binary):
         monkeypatch.setattr(_native, "_binary", None)
         monkeypatch.setattr(_native, "_gpus", {})
-        monkeypatch.setattr(routes, "_reported", set())
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=13))
         monkeypatch.setattr(_native, "adopt", lambda module: monkeypatch.setattr(_native, "_binary", module))
         monkeypatch.setattr(_build_info, "read", lambda: info)

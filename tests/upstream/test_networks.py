@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusedops.networks import digests
 from tests.helpers import output_of
+from tests.networks import versions
 from tests.upstream.test_nvidia_family import NEEDS
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -152,18 +152,22 @@ print("difference", families.difference(images[1], images[0]))
 
 
 def test_scan_names_the_changed_method(checkout):
-    command = "-m", "fusedops", "scan", checkout("DragGAN/training").source, "--json"
+    command = "-m", "fusedops", "scan", checkout("DragGAN").source, "--json"
     report = json.loads(output_of(*command))
-    entries = [entry for entry in report["networks"] if entry["file"] == "networks_stylegan2.py"]
-    assert [entry["name"] for entry in entries if not entry["accelerated"]] == ["SynthesisNetwork.forward"]
+    entries = {
+        entry["name"]: entry for entry in report["networks"] if entry["file"] == "training/networks_stylegan2.py"
+    }
+    assert [name for name, entry in entries.items() if not entry["accelerated"]] == ["SynthesisNetwork.forward"]
     assert len(entries) == 13
 
 
-def test_every_digest_is_that_of_a_real_method(checkout):
+def test_the_record_of_versions_is_that_of_the_real_methods(checkout):
     from fusedops.diagnosis import files
 
-    table = Path(digests.__file__).with_name("known.txt").read_text().splitlines()
-    homes = {line.split()[-1] for line in table if not line.startswith("#")}
-    trees = [source.tree for home in homes for source in files.sources(checkout(home).source, lambda *_: None)]
-    found = {(name, digests.digest(node)) for tree in trees for name, node in digests.definitions(tree)}
-    assert {tuple(line.split()[:2]) for line in table if not line.startswith("#")} <= found
+    recorded, found = versions.recorded(), set()
+    for repository in {version.repository for version in recorded}:
+        for source in files.sources(checkout(repository).source, lambda *_: None):
+            found |= {
+                (name, digest, repository, parameters) for name, digest, parameters in versions.within(source.tree)
+            }
+    assert {version[1:] for version in recorded} <= found

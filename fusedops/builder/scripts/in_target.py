@@ -23,7 +23,6 @@ import types
 from pathlib import Path
 from typing import Any, Sequence
 
-_LOADERS = ("load", "load_inline", "_jit_compile")
 # torch's own version of these is there, or none can be. A project is built for the NumPy that it will run with.
 _NEVER_BROUGHT = ("torch", "torchvision", "torchaudio", "triton")
 
@@ -110,17 +109,8 @@ def call_backend(folder: str, hook: str, *arguments: str) -> None:
     print(f"\n{json.dumps(getattr(backend, hook, list)(*arguments))}")
 
 
-def _asks_to_compile(node: ast.AST, names: set[str]) -> bool:
-    functions = [child.func for child in ast.walk(node) if isinstance(child, ast.Call)]
-    return any(
-        function.id in names
-        if isinstance(function, ast.Name)
-        else isinstance(function, ast.Attribute)
-        and (
-            function.attr.startswith("get_plugin") or (function.attr in _LOADERS and "ext" in ast.dump(function.value))
-        )
-        for function in functions
-    )
+def _statements_with(calls: list[ast.Call], statements: list[ast.stmt]) -> list[ast.stmt]:
+    return [node for node in statements if not set(calls).isdisjoint(ast.walk(node))]
 
 
 def _as_module(root: Path, file: Path) -> types.ModuleType:
@@ -152,18 +142,16 @@ def discover(root: str, file: str, out: str) -> None:
 
         return record
 
-    for name in _LOADERS:
+    finder = runpy.run_path(str(Path(__file__).parents[2] / "prebuilt" / "loader_calls.py"))
+    for name in finder["TORCH_LOADERS"]:
         setattr(loaders, name, recorder(inspect.signature(getattr(loaders, name))))
     tree: Any = ast.parse(Path(file).read_bytes())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "cpp_ext" in (node.module or "")]
-    names = {"get_plugin", *(n.asname or n.name for node in imports for n in node.names if n.name in _LOADERS)}
-    asking = [node for node in tree.body if _asks_to_compile(node, names)]
+    asking = _statements_with(finder["calls_in"](tree), tree.body)
     functions = [node.name for node in asking if isinstance(node, ast.FunctionDef) and node.name != "main"]
     # A statement that calls such a function gives it its arguments.
-    callers = [node for node in tree.body if not isinstance(node, (ast.FunctionDef, ast.ClassDef))]
-    asking = [
-        node for node in tree.body if node in asking or (node in callers and _asks_to_compile(node, {*functions}))
-    ]
+    plain = [node for node in tree.body if not isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    callers = _statements_with(finder["calls_in"](tree, also=functions), plain)
+    asking = [node for node in tree.body if node in asking or node in callers]
     # A function may use what is defined after it, so later definitions and imports run too.
     last = tree.body.index(asking[-1]) if asking else -1
     later = [

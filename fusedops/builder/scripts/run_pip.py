@@ -6,6 +6,7 @@ So this steps in where pip has read the user's requirements, and where it reads 
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
 import os
@@ -51,19 +52,19 @@ def _versions_to_keep() -> dict[str, str]:
     return {name: str(package.version) for name, package in kept.items() if package}
 
 
+@functools.lru_cache(maxsize=None)
+def _say(text: str) -> None:
+    """Once. This script cannot import fusedops' logger."""
+    print(f"fusedops: {text}", file=sys.stderr, flush=True)
+
+
 class _Keeper(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._kept = _versions_to_keep()
-        self._said: set[str] = set()
         self._pins: list[Any] = []
         self._finder: Any = None
         self._last_collected, self._errors = "", ""
-
-    def _say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            print(f"fusedops: {text}", file=sys.stderr, flush=True)
 
     def _is_met(self, wanted: Any) -> bool:
         return not wanted.link and wanted.specifier.contains(self._kept[_name(wanted)], prereleases=True)
@@ -73,10 +74,10 @@ class _Keeper(logging.Handler):
         name = _name(wanted)
         if name in self._kept:
             if not self._is_met(wanted):
-                self._say(f"dropped {whose} {wanted.link or wanted.req}, and kept your {name} {self._kept[name]}.")
+                _say(f"dropped {whose} {wanted.link or wanted.req}, and kept your {name} {self._kept[name]}.")
             return True
         if name in _COMPANIONS and wanted.specifier and self._kept:
-            self._say(f"dropped {whose} {wanted.req}, for the {name} that fits your torch {self._kept['torch']}.")
+            _say(f"dropped {whose} {wanted.req}, for the {name} that fits your torch {self._kept['torch']}.")
             wanted.req.specifier = type(wanted.specifier)()
         return False
 
@@ -147,9 +148,7 @@ class _Keeper(logging.Handler):
             nearest = [version for version in usable if version > wanted][:1] or usable[-1:]
             if nearest:
                 lack = "has no wheel" if own else "cannot be had"
-                self._say(
-                    f"{pin.req} {lack} for {python}. The nearest version that will do is {pin.name}=={nearest[0]}."
-                )
+                _say(f"{pin.req} {lack} for {python}. The nearest version that will do is {pin.name}=={nearest[0]}.")
 
 
 def _stop_when_unpacked(destination: str) -> None:

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from fusedops._settings import warn
+from fusedops._log import warn
 from fusedops.dropin import apex_finder, repairs
 
 _MARK = "fusedops, standing in"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import sys
 from typing import Any, Callable
 
-from fusedops.dropin import imports, repairs
+from fusedops._wrapping import around
+from fusedops.dropin import repairs
 
 # Layers of the known networks, each with a member that tells it from another class of that name.
 _KNOWN_LAYERS = {
@@ -17,22 +17,6 @@ _KNOWN_LAYERS = {
     "MappingNetwork": "w_avg",
     "StyledConv": "noise",
 }
-
-
-def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
-    """Make a method or function call `function(original, ...)`, once however often this is called."""
-    original, function = getattr(owner, name), imports.transparent(function)
-    if getattr(original, "_fusedops_around", None) is not function:
-
-        @functools.wraps(original)
-        @imports.transparent
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return function(original, *args, **kwargs)
-
-        vars(method)["_fusedops_around"] = function
-        if not isinstance(owner, type):
-            method.__module__ = owner.__name__  # Where pickle will look for it.
-        setattr(owner, name, method)
 
 
 def _with_float_betas(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -49,7 +33,7 @@ def _with_float_betas(original: Callable[..., None], *args: Any, **kwargs: Any) 
 
 
 def accept_integer_betas(adam: Any) -> None:
-    _around(adam.Adam, "__init__", _with_float_betas)
+    around(adam.Adam, "__init__", _with_float_betas)
 
 
 def accept_data_source(module: Any) -> None:
@@ -92,7 +76,7 @@ def _with_registration(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 def register_plugins(cpp_extension: Any) -> None:
     """NVIDIA's loader compiles a plugin and then imports it by name. torch no longer puts it in sys.modules."""
-    _around(cpp_extension, "load", _with_registration)
+    around(cpp_extension, "load", _with_registration)
 
 
 def _with_integer_params(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +91,7 @@ def _with_integer_params(original: Callable[..., Any], *args: Any, **kwargs: Any
 def accept_float_quality(cv2: Any) -> None:
     """BasicSR draws a JPEG quality at random, as a float. OpenCV used to truncate it."""
     for name in ("imencode", "imwrite"):
-        _around(cv2, name, _with_integer_params)
+        around(cv2, name, _with_integer_params)
 
 
 def _with_batches(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -123,7 +107,7 @@ def _with_batches(original: Callable[..., None], self: Any, *args: Any, **kwargs
 
 def accept_image_batches(module: Any) -> None:
     """wandb.Image used to lay a batch out as a normalised grid."""
-    _around(module.Image, "__init__", _with_batches)
+    around(module.Image, "__init__", _with_batches)
 
 
 def _with_local_rank(original: Callable[..., Any], parser: Any, args: Any = None, namespace: Any = None) -> Any:
@@ -140,7 +124,7 @@ def _with_local_rank(original: Callable[..., Any], parser: Any, args: Any = None
 def accept_local_rank(argparse: Any) -> None:
     """torch.distributed.launch now spells it with a hyphen, and torchrun only sets a variable."""
     if "LOCAL_RANK" in os.environ:  # Both launchers set it.
-        _around(argparse.ArgumentParser, "parse_known_args", _with_local_rank)
+        around(argparse.ArgumentParser, "parse_known_args", _with_local_rank)
 
 
 def _with_shared_buffers(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -161,4 +145,4 @@ def share_buffers(module: Any) -> None:
     """
     synchronise = getattr(getattr(module, "_sync_module_states", None), "__code__", None)
     if synchronise is not None and "broadcast_buffers" in synchronise.co_varnames:
-        _around(module.DistributedDataParallel, "__init__", _with_shared_buffers)
+        around(module.DistributedDataParallel, "__init__", _with_shared_buffers)

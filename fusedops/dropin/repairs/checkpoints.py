@@ -3,44 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 from typing import Any, BinaryIO, Callable, ContextManager
 
-from fusedops.dropin import imports
+from fusedops._wrapping import around
 
 # Given torch, the refusal and the open file, it returns what to load again under, or None to let the refusal stand.
 Remedy = Callable[[Any, Exception, BinaryIO], "ContextManager[Any] | None"]
 
 
-def retry_refusals(torch: Any, remedy: Remedy) -> None:
-    """Wrap torch.load, once for each remedy. A load that succeeds is not touched."""
-    original, remedies = torch.load, getattr(torch.load, "_fusedops_remedies", ())
-    if remedy in remedies or not hasattr(torch.serialization, "safe_globals"):
-        return
-
-    @functools.wraps(original)
-    @imports.transparent
-    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
-        is_path = isinstance(f, (str, os.PathLike))
-        start = 0 if is_path else f.tell() if getattr(f, "seekable", bool)() else None
-        try:
+def _load(remedy: Remedy, torch: Any, original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+    is_path, start = isinstance(f, (str, os.PathLike)), 0
+    if not is_path:
+        if not getattr(f, "seekable", bool)():
             return original(f, *args, **kwargs)
-        except torch.serialization.pickle.UnpicklingError as refusal:
-            if start is None:
-                raise
-            with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
-                stream.seek(start)
-                context = remedy(torch, refusal, stream)
-                stream.seek(start)
-            if context is None:
-                raise
-        with context:
-            return torch.serialization.load(f, *args, **kwargs)
+        start = f.tell()
+    try:
+        return original(f, *args, **kwargs)
+    except torch.serialization.pickle.UnpicklingError as refusal:
+        with open(f, "rb") if is_path else contextlib.nullcontext(f) as stream:
+            stream.seek(start)
+            context = remedy(torch, refusal, stream)
+            stream.seek(start)
+        if context is None:
+            raise
+    with context:
+        return torch.serialization.load(f, *args, **kwargs)
 
-    vars(load)["_fusedops_remedies"] = (*remedies, remedy)
-    torch.load = torch.serialization.load = load
+
+def retry_refusals(torch: Any, remedy: Remedy) -> None:
+    """Wrap torch.load. A load that succeeds is not touched."""
+    if hasattr(torch.serialization, "safe_globals"):
+        around(torch, "load", _load, remedy, torch)
+        torch.serialization.load = torch.load
 
 
 def allow_namespace(torch: Any) -> None:

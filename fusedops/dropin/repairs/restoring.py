@@ -12,6 +12,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, Callable, Sequence
 
+from fusedops._wrapping import transparent
 from fusedops.dropin import imports
 from fusedops.dropin.repairs import callers
 from fusedops.dropin.repairs.removed import Row
@@ -49,7 +50,7 @@ class _Twin:
     def __init__(self, call: Callable[..., Any], original: Any) -> None:
         self._call, self._original = call, original
 
-    @imports.transparent
+    @transparent
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
@@ -83,7 +84,7 @@ def _with_argument(original: Any, row: Row) -> Any:
     if row in getattr(original, "_fusedops_rows", ()) or takes(original, name):
         return original
 
-    @imports.transparent
+    @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         if name in kwargs and not callers.is_trying(callers.caller()):
             value = kwargs.pop(name)
@@ -149,7 +150,7 @@ def _restore(name: str, rows: Sequence[Row], module: ModuleType) -> None:
         for row in wanted:
             imports.attempt(f"the repair {row.repair!r}", _restore_in_place, module, row)
 
-    @imports.transparent
+    @transparent
     def lookup(attribute: str) -> Any:
         # The table comes first, because some libraries warn before they raise.
         value = _value(names.get(attribute))

@@ -16,28 +16,33 @@ from fusedops._compat import convolution, without_autocast
 from fusedops.ops.modulated_conv2d import regrouped
 from fusedops.ops.routes import needs_gradient
 
-_Y, _X, _W = range(3)
+Y, X, W = range(3)
 _TF32_BITS = -(2**13)  # The bits of a float32 that TF32 has.
-_LAYOUT = torch.channels_last
 _MOST_PAIRED = 32  # Channels. cuDNN's weights' gradient takes twice as long for these as for pairs of them.
 
 
 class Rules:
     """What the convolutions of one forward pass share."""
 
-    def __init__(self, use_3xtf32: bool = False) -> None:
+    def __init__(self, use_3xtf32: bool = False, pairs_pixels: bool = True) -> None:
+        self.pairs_pixels = pairs_pixels  # The images are channels-last, with no dilation and no groups.
         self.use_3xtf32 = use_3xtf32  # A float32 convolution may be made of three TF32 ones.
         # Autograd does not tell a Python function which of its gradients a backward pass will use. So whoever starts
         # a pass that needs no weight's gradient says so here.
         self.skips_weights = False
 
 
-class _Site(NamedTuple):
-    stride: int
-    padding: int
+class Site(NamedTuple):
+    """One convolution. A transposed one is the derivative for x of the convolution with the same weights."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
     size: Sequence[int]  # The height and width of x.
     taps: Sequence[int]  # Those of w.
     rules: Rules
+    dilation: Sequence[int] = (1, 1)
+    groups: int = 1
+    layout: torch.memory_format = torch.channels_last  # Of w.
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,76 +51,78 @@ def _split(x: Tensor) -> tuple[Tensor, Tensor]:
     return high, x - high
 
 
-def _weights_gradient(y: Tensor, x: Tensor, taps: Sequence[int], stride: int, padding: Sequence[int]) -> Tensor:
+def _weights_gradient(y: Tensor, x: Tensor, site: Site) -> Tensor:
     """torch has no way to allow TF32 for one such call, so it is never split."""
-    like = torch.empty((y.shape[1], x.shape[1], *taps), dtype=x.dtype, device=x.device, memory_format=_LAYOUT)
-    options = (None, [stride] * 2, padding, [1, 1], False, [0, 0], 1, [False, True, False])
+    shape = (y.shape[1], x.shape[1] // site.groups, *site.taps)
+    like = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=site.layout)
+    options = (None, site.stride, site.padding, site.dilation, False, [0, 0], site.groups, [False, True, False])
     gradient: Tensor = torch.ops.aten.convolution_backward(y, x, like, *options)[1]
     return gradient
 
 
-def _has_pairs(y: Tensor, x: Tensor, site: _Site) -> bool:
+def _has_pairs(y: Tensor, x: Tensor, site: Site) -> bool:
     is_narrow = max(y.shape[1], x.shape[1]) <= _MOST_PAIRED and x.shape[3] % 2 == 0 and x.numel() > 0
-    return is_narrow and (site.stride, *site.taps) == (1, 3, 3) and site.padding in (1, 2)
+    is_plain = site.rules.pairs_pixels and (*site.stride, *site.taps) == (1, 1, 3, 3)
+    return is_narrow and is_plain and site.padding[1] in (1, 2)
 
 
-def _weights_gradient_in_pairs(y: Tensor, x: Tensor, padding: int) -> Tensor:
+def _weights_gradient_in_pairs(y: Tensor, x: Tensor, site: Site) -> Tensor:
     """With two neighbouring pixels as one of twice the channels, each tap comes once for either pixel of y."""
-    outputs, inputs, first = y.shape[1], x.shape[1], 2 - padding
-    paired = _weights_gradient(regrouped(y, 2 * outputs), regrouped(x, 2 * inputs), (3, 4 - padding), 1, (padding, 1))
-    taps = regrouped(paired, inputs)
+    outputs, inputs, first = y.shape[1], x.shape[1], 2 - site.padding[1]
+    wide = site._replace(taps=(3, 4 - site.padding[1]), padding=(site.padding[0], 1))
+    taps = regrouped(_weights_gradient(regrouped(y, 2 * outputs), regrouped(x, 2 * inputs), wide), inputs)
     return taps[:outputs, ..., first : first + 3] + taps[outputs:, ..., first + 1 : first + 4]
 
 
-def _compute(which: int, y: Any, x: Any, w: Any, site: _Site) -> Tensor:
-    stride, padding = [site.stride] * 2, [site.padding] * 2
-    if which == _W and _has_pairs(y, x, site):
-        return _weights_gradient_in_pairs(y, x, site.padding)
-    if which == _W:
-        return _weights_gradient(y, x, site.taps, site.stride, padding)
+def _compute(which: int, operands: Sequence[Any], site: Site) -> Tensor:
+    y, x, w = operands
+    if which == W:
+        return (_weights_gradient_in_pairs if _has_pairs(y, x, site) else _weights_gradient)(y, x, site)
     image, spare = x, [0, 0]
-    if which == _X:
-        image, spare = y, [(size + 2 * site.padding - taps) % site.stride for size, taps in zip(site.size, site.taps)]
-    geometry = (stride, padding, [1, 1], which == _X, spare, 1)
+    if which == X:
+        axes = zip(site.size, site.padding, site.taps, site.dilation, site.stride)
+        image, spare = y, [(size + 2 * pad - gap * (taps - 1) - 1) % stride for size, pad, taps, gap, stride in axes]
+    geometry = (site.stride, site.padding, site.dilation, which == X, spare, site.groups)
     if not (site.rules.use_3xtf32 and w.dtype is torch.float32):
         return torch.convolution(image, w, None, *geometry)
     (high, low), (w_high, w_low) = _split(image), _split(w)
     result = convolution(low, w_high, geometry, tf32=True)
-    return result.add_(convolution(high, w_low, geometry, tf32=True)).add_(
-        convolution(high, w_high, geometry, tf32=True)
-    )
+    result += convolution(high, w_low, geometry, tf32=True)
+    result += convolution(high, w_high, geometry, tf32=True)
+    return result
 
 
 class _Derivative(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Any, x: Any, w: Any, which: int, site: _Site) -> Tensor:
+    def forward(ctx: Any, y: Any, x: Any, w: Any, which: int, site: Site, computed: list[Tensor]) -> Tensor:
         wanted = ctx.needs_input_grad[:3]  # An operand is needed only for the gradients of the others.
         ctx.save_for_backward(*(t if sum(wanted) > own else None for t, own in zip((y, x, w), wanted)))
         ctx.which, ctx.site = which, site
-        return _compute(which, y, x, w, site)
+        return computed[0].detach() if computed else _compute(which, (y, x, w), site)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         operands, wanted = list(ctx.saved_tensors), list(ctx.needs_input_grad[:3])
         operands[ctx.which] = gradient
-        wanted[_W] &= not ctx.site.rules.skips_weights
+        wanted[W] &= not ctx.site.rules.skips_weights
         with without_autocast(gradient):
-            return (*(_derivative(i, operands, ctx.site) if wanted[i] else None for i in range(3)), None, None)
+            return (*(derivative(i, operands, ctx.site) if wanted[i] else None for i in range(3)), None, None, None)
 
 
-def _derivative(which: int, operands: Sequence[Tensor | None], site: _Site) -> Tensor:
-    y, x, w = others = [None if i == which else t for i, t in enumerate(operands)]
-    result: Tensor = (
-        _Derivative.apply(y, x, w, which, site) if needs_gradient(others) else _compute(which, y, x, w, site)
-    )
+def derivative(which: int, operands: Sequence[Tensor | None], site: Site, *computed: Tensor) -> Tensor:
+    """For Y, X or W, from the other two operands. If its value is `computed` already, that only gets its graph."""
+    others = [None if i == which else t for i, t in enumerate(operands)]
+    if not needs_gradient(others):
+        return computed[0] if computed else _compute(which, others, site)
+    result: Tensor = _Derivative.apply(*others, which, site, list(computed))
     return result
 
 
 def conv2d(x: Tensor, w: Tensor, stride: int, padding: int, rules: Rules) -> Tensor:
-    return _derivative(_Y, (None, x, w), _Site(stride, padding, x.shape[2:], w.shape[2:], rules))
+    return derivative(Y, (None, x, w), Site((stride, stride), (padding, padding), x.shape[2:], w.shape[2:], rules))
 
 
 def upsampling_conv2d(x: Tensor, w: Tensor, rules: Rules) -> Tensor:
     """A transposed convolution with the stride 2 and no padding. w is [O, I, height, width], as for `conv2d`."""
     size = [2 * side - 2 + taps for side, taps in zip(x.shape[2:], w.shape[2:])]
-    return _derivative(_X, (x, None, w.transpose(0, 1)), _Site(2, 0, size, w.shape[2:], rules))
+    return derivative(X, (x, None, w.transpose(0, 1)), Site((2, 2), (0, 0), size, w.shape[2:], rules))

@@ -1,13 +1,12 @@
-"""Gives autograd a function of many tensors as one node, which keeps only its inputs.
+"""The autograd.Function for an op whose higher derivatives have no closed form. It keeps only the op's inputs.
 
-The functions here take tensors or None, and return a tuple of the same. A twin computes the same results by ops that
-autograd can follow. It runs during the backward pass, so its intermediate results take memory for one node at a time.
+The functions here take tensors or None, and return a tuple of the same. The op's reference runs during the backward
+pass, so its intermediate results take memory for one op at a time.
 """
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable, Optional, Sequence, Tuple
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ Function = Callable[..., Tensors]
 Gradient = Callable[[Tensors, Sequence[bool], Tensors], Tensors]
 
 
-def by_autograd(twin: Function, inputs: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
+def by_autograd(reference: Function, inputs: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
     keeps_graph = torch.is_grad_enabled()
 
     def alias(t: Tensor, is_wanted: bool) -> Tensor:
@@ -31,7 +30,7 @@ def by_autograd(twin: Function, inputs: Tensors, wanted: Sequence[bool], gradien
     with torch.enable_grad(), without_autocast(tensors_among(inputs)[0]):
         own: list[Any] = [None if t is None else alias(t, is_wanted) for t, is_wanted in zip(inputs, wanted)]
         pairs = [
-            (y, dy) for y, dy in zip(twin(*own), gradients) if dy is not None and y is not None and y.requires_grad
+            (y, dy) for y, dy in zip(reference(*own), gradients) if dy is not None and y is not None and y.requires_grad
         ]
         if not pairs:
             return (None,) * len(inputs)
@@ -41,49 +40,43 @@ def by_autograd(twin: Function, inputs: Tensors, wanted: Sequence[bool], gradien
     return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-class _Node(torch.autograd.Function):
+class Differentiable(NamedTuple):
+    compute: Function
+    reference: Function  # The same results by ops that autograd can follow. It gives what no kernel does.
+    first: Gradient | None = None  # A kernel. It may decline, with an empty tuple, if `is_derivative`.
+    second: Gradient | None = None  # The Gradient of `first`.
+    is_derivative: bool = False
+
+    def __call__(self, *inputs: Tensor | None) -> Tensors:
+        results: Tensors = _Function.apply(self, *inputs)
+        return results
+
+    def gradients(self, inputs: Tensors, wanted: Sequence[bool], incoming: Tensors) -> Tensors:
+        first, count = self.first, len(inputs)
+        if first is not None and reaches_kernel((*inputs, *incoming)):
+            if not torch.is_grad_enabled():
+                return first(inputs, wanted, incoming) or by_autograd(self.reference, inputs, wanted, incoming)
+            if not self.is_derivative:
+                derivative = Differentiable(
+                    lambda *both: first(both[:count], wanted, both[count:]),
+                    lambda *both: by_autograd(self.reference, both[:count], wanted, both[count:]),
+                    self.second,
+                    is_derivative=True,
+                )
+                return derivative(*inputs, *incoming)
+        return by_autograd(self.reference, inputs, wanted, incoming)
+
+
+class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Function, gradient: Gradient, *inputs: Tensor | None) -> Tensors:
-        ctx.gradient = gradient
+    def forward(ctx: Any, op: Differentiable, *inputs: Tensor | None) -> Tensors:
+        ctx.op = op
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        return compute(*inputs)
+        return op.compute(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Tensors:
-        if not tensors_among(gradients):
+    def backward(ctx: Any, *incoming: Tensor | None) -> Tensors:
+        if not tensors_among(incoming):
             return (None,) * len(ctx.needs_input_grad)
-        return (None, None, *ctx.gradient(ctx.saved_tensors, ctx.needs_input_grad[2:], gradients))
-
-
-def node(compute: Function, gradient: Gradient, *inputs: Tensor | None) -> Tensors:
-    results: Tensors = _Node.apply(compute, gradient, *inputs)
-    return results
-
-
-def recomputed(compute: Function, twin: Function, *inputs: Tensor | None) -> Tensors:
-    return node(compute, functools.partial(by_autograd, twin), *inputs)
-
-
-def with_kernels(
-    compute: Function, gradient: Gradient, twin: Function, *inputs: Tensor | None, second: Gradient | None = None
-) -> Tensors:
-    """`gradient` gives first derivatives, and `second` is the Gradient of that. The twin gives any further ones, and
-    those for which `second` returns an empty tuple."""
-    count = len(inputs)
-
-    def differentiate(saved: Tensors, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
-        if not reaches_kernel((*saved, *gradients)):
-            return by_autograd(twin, saved, wanted, gradients)
-        if not torch.is_grad_enabled():
-            return gradient(saved, wanted, gradients)
-
-        def again(both: Tensors, wanted_again: Sequence[bool], pulls: Tensors) -> Tensors:
-            is_last = not torch.is_grad_enabled() and reaches_kernel((*both, *pulls))
-            return (second(both, wanted_again, pulls) if second and is_last else ()) or by_autograd(
-                lambda *own: by_autograd(twin, own[:count], wanted, own[count:]), both, wanted_again, pulls
-            )
-
-        return node(lambda *both: gradient(both[:count], wanted, both[count:]), again, *saved, *gradients)
-
-    return node(compute, differentiate, *inputs)
+        return (None, *ctx.op.gradients(ctx.saved_tensors, ctx.needs_input_grad[1:], incoming))

@@ -11,7 +11,7 @@ from fusedops import _native
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.modulated_conv2d import Arrangement, Modulation, Shared
 from fusedops.ops.routes import needs_gradient, reaches_kernel
-from fusedops.ops.training.gradients import Tensors, with_kernels
+from fusedops.ops.training.gradients import Differentiable, Tensors
 
 
 def _gradient(m: Modulation, dtype: torch.dtype, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
@@ -32,12 +32,12 @@ def share(m: Modulation, dtype: torch.dtype) -> Shared:
     numbers = m[2:-1]
 
     def compute(weight: Tensor, styles: Tensor, input_gain: Tensor | None) -> Tensors:
-        """Autograd is off in the forward pass, which makes this the kernel, and on when it runs as the twin."""
+        """Autograd is off in the forward pass, which makes this the kernel, and on when it runs as the reference."""
         return tuple(modulated_conv2d.share(Modulation(weight, styles, *numbers, input_gain), dtype))
 
     def gradient(saved: Any, wanted: Sequence[bool], gradients: Tensors) -> Tensors:
         return _gradient(Modulation(saved[0], saved[1], *numbers, saved[2]), dtype, wanted, gradients)
 
-    made: Any = with_kernels(compute, gradient, compute, m.weight, m.styles, m.input_gain)
+    made: Any = Differentiable(compute, compute, gradient)(m.weight, m.styles, m.input_gain)
     # Otherwise the convolution would compute a gradient for frozen weights.
     return Shared(made[0] if m.weight.requires_grad else made[0].detach(), *made[1:])

@@ -110,9 +110,9 @@ class _BlurGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, ddu: Tensor | None, dd_bias: Tensor | None) -> Tensors:
         u, bias, blur = ctx.saved_tensors
-        pull = torch.zeros_like(u) if ddu is None else ddu
-        pull = pull if dd_bias is None else pull + dd_bias.to(u.dtype)[:, None, None]
-        passed, _ = bias_act.gradients_from_input(pull, u, bias, ctx.leak.formula)
+        total = torch.zeros_like(u) if ddu is None else ddu
+        total = total if dd_bias is None else total + dd_bias.to(u.dtype)[:, None, None]
+        passed, _ = bias_act.gradients_from_input(total, u, bias, ctx.leak.formula)
         assert passed is not None
         return upfirdn2d(passed, blur, padding=2), None, None, None, None
 

@@ -13,7 +13,7 @@ from fusedops.ops import bias_act, styled_act
 from fusedops.ops.arguments import aligned, sum_channels
 from fusedops.ops.routes import needs_gradient, reaches_kernel
 from fusedops.ops.styled_act import MAX_PLANES, Activation, Output, Results, ToRgb
-from fusedops.ops.training.gradients import Tensors, with_kernels
+from fusedops.ops.training.gradients import Differentiable, Tensors
 
 _SLICE = 32  # The channels of a warp.
 _TABLE_COLUMNS = 16  # kTableColumns of csrc/styled_act/styled_act.h, which also gives their order.
@@ -99,16 +99,28 @@ def _gradient(site: _Site, saved: Any, wanted: Sequence[Any], gradients: Tensors
     )
 
 
-def _table(site: _Site, t: _Inputs, pulls: _Inputs, width: int) -> Tensor:
+def _table(site: _Site, t: _Inputs, grad_of_grads: _Inputs, width: int) -> Tensor:
     channels = site.act.channels
     table: Tensor = t.x.new_zeros((len(t.x), width, _TABLE_COLUMNS), dtype=torch.float32)
     rows = table[:, :channels].transpose(1, 2)
     rows[:, :2] = 1
-    factors = (t.scales, t.styles, t.bias, pulls.scales, pulls.styles, pulls.bias, pulls.noise_strength)
+    factors = (
+        t.scales,
+        t.styles,
+        t.bias,
+        grad_of_grads.scales,
+        grad_of_grads.styles,
+        grad_of_grads.bias,
+        grad_of_grads.noise_strength,
+    )
     for row, values in zip((0, 1, 2, 6, 7, 8, 9), factors):
         if values is not None:
             rows[:, row] = values[..., :channels] if values.dim() else values
-    pairs = (t.rgb_weight, t.rgb_styles), (pulls.rgb_weight, t.rgb_styles), (t.rgb_weight, pulls.rgb_styles)
+    pairs = (
+        (t.rgb_weight, t.rgb_styles),
+        (grad_of_grads.rgb_weight, t.rgb_styles),
+        (t.rgb_weight, grad_of_grads.rgb_styles),
+    )
     for row, (weight, styles) in zip((3, 10, 10), pairs):
         if weight is not None and styles is not None:
             rows[:, row : row + len(weight)].addcmul_(weight, styles[:, None], value=site.rgb_gain)
@@ -117,29 +129,29 @@ def _table(site: _Site, t: _Inputs, pulls: _Inputs, width: int) -> Tensor:
 
 def _second(site: _Site, both: Any, wanted: Sequence[Any], given: Any) -> Tensors:
     """For the inputs, and then for the gradients of the output and of the image."""
-    t, wants, pulls, (dy, d_image) = _Inputs(*both[:-2]), _Inputs(*wanted[:-2]), _Inputs(*given), both[-2:]
-    if wants.noise or pulls.noise is not None:
+    t, wants, grad_of_grads, (dy, d_image) = _Inputs(*both[:-2]), _Inputs(*wanted[:-2]), _Inputs(*given), both[-2:]
+    if wants.noise or grad_of_grads.noise is not None:
         return ()
     x, act, out, rgb, dy, d_image = site.for_derivative(t, dy, d_image)
     if act.slope == 1 and t.styles is None and rgb is None:  # No first derivative then depends on the bias.
         wants = wants._replace(bias=False)
     layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
-    ddx = None if pulls.x is None else aligned(pulls.x, layout)
+    ddx = None if grad_of_grads.x is None else aligned(grad_of_grads.x, layout)
     (parts, slices), floats = _division(t), functools.partial(x.new_empty, dtype=torch.float32)
     for_x, for_dy = torch.empty_like(x), None if dy is None else torch.empty_like(dy)
     shares = floats((len(x), parts, 4 + 2 * MAX_PLANES, slices * _SLICE))
     for_image = None if d_image is None else floats((len(x), slices, *d_image.shape[1:]))
-    own = for_x, for_dy, shares, for_image, ddx, _table(site, t, pulls, slices * _SLICE), parts, slices
+    own = for_x, for_dy, shares, for_image, ddx, _table(site, t, grad_of_grads, slices * _SLICE), parts, slices
     _native.launch("styled_act_second", x, *own, *styled_act.fields(x, act, out, rgb, dy, d_image))
     sums = shares.sum(1)
     found = _from_sums(t, wants, sums, act.channels)._replace(x=for_x)
     if rgb is not None:
         direct, planes = (sums[:, row : row + len(rgb.weight), : act.channels] * rgb.gain for row in (4, 7))
         for_weight, for_styles = direct * t.rgb_styles[:, None], direct * t.rgb_weight
-        if pulls.rgb_styles is not None:
-            for_weight.addcmul_(planes, pulls.rgb_styles[:, None])
-        if pulls.rgb_weight is not None:
-            for_styles.addcmul_(planes, pulls.rgb_weight)
+        if grad_of_grads.rgb_styles is not None:
+            for_weight.addcmul_(planes, grad_of_grads.rgb_styles[:, None])
+        if grad_of_grads.rgb_weight is not None:
+            for_styles.addcmul_(planes, grad_of_grads.rgb_weight)
         found = found._replace(rgb_weight=for_weight.sum(0), rgb_styles=for_styles.sum(1))
     results = (*found, for_dy, None if for_image is None else for_image.sum(1))
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
@@ -150,7 +162,7 @@ def _recorded(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None)
     site = _Site(emptied, out and out._replace(styles=None), 1.0 if rgb is None else rgb.gain)
     inputs = (x, act.scales, act.noise, act.noise_strength, act.bias, out and out.styles, *(rgb or (None, None))[:2])
     first, second = functools.partial(_gradient, site), functools.partial(_second, site)
-    return with_kernels(site.launch, first, site.composed, *inputs, second=second)
+    return Differentiable(site.launch, site.composed, first, second)(*inputs)
 
 
 class _AddAndClamp(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from typing import Any, Callable
 
 import torch
@@ -11,56 +12,61 @@ from torch import Tensor, nn
 
 from fusedops.graphs.branch import on_side_stream
 from fusedops.graphs.nested import tensors_in
-from fusedops.graphs.slots import Role
-from fusedops.networks import flow, modes
+from fusedops.networks import modes
 from fusedops.networks.draws import Draws
-from fusedops.networks.flow import OTHER_ARGUMENTS, UNKNOWN_PART, Features, Image
-from fusedops.networks.methods import AsWritten, Method, Unshaped
+from fusedops.networks.families.shared import dense, flow
+from fusedops.networks.families.shared.flow import Features, Image
 from fusedops.networks.signatures import is_trained
-from fusedops.networks.twins import form_of
+from fusedops.networks.steps import NO_TENSOR_CORES, OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, finish
+from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import ToRgb
 
 
-def _fits(conv: Any, x: Features | Tensor) -> bool:
+def fully_connected(self: Twin, input: Tensor) -> Tensor | AsWritten:
+    slope, gain = (0.2, math.sqrt(2)) if self.activation else (1.0, 1.0)
+    return dense.dense(self, input, self.scale, self.lr_mul, slope, gain)
+
+
+def _fits(conv: Twin, x: Features | Tensor) -> bool:
     if conv.downsample or not flow.is_input(x, conv.weight, torch.float32):
         return False
     if not conv.upsample:
         return bool(2 * conv.padding + 1 == conv.kernel_size)
     blur = conv.blur
-    known = form_of(blur) == "rosinality.blur"
+    known = label_of(blur) == "rosinality.Blur"
     return known and (conv.kernel_size, tuple(blur.pad), blur.kernel.shape) == (3, (1, 1), (4, 4))
 
 
-def _styles(conv: Any, x: Features | Tensor, style: Tensor) -> Tensor:
+def _styles(conv: Twin, x: Features | Tensor, style: Tensor) -> Tensor:
     styles: Tensor = conv.modulation(style).reshape(x.shape[:2])
     return styles
 
 
-def _modulation(conv: Any, x: Features | Tensor, style: Tensor) -> Modulation:
+def _modulation(conv: Twin, x: Features | Tensor, style: Tensor) -> Modulation:
     return Modulation(conv.weight[0], _styles(conv, x, style), bool(conv.demodulate), conv.scale)
 
 
-def _blur(conv: Any) -> Tensor | None:
+def _blur(conv: Twin) -> Tensor | None:
     return conv.blur.kernel if conv.upsample else None
 
 
-def convolution(self: Any, input: Tensor, style: Tensor) -> Tensor | AsWritten:
+def convolution(self: Twin, input: Tensor, style: Tensor) -> Tensor | AsWritten:
     if not flow.is_fast(self.weight, torch.float32):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     if not _fits(self, input):
         return OTHER_ARGUMENTS
     return flow.modulated(input, _modulation(self, input, style), self.padding, _blur(self), None)
 
 
-def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | None = None) -> Features | AsWritten:
+def layer(self: Twin, input: Features | Tensor, style: Tensor, noise: Tensor | None = None) -> Features | AsWritten:
     conv, activate = self.conv, self.activate
-    forms = [form_of(part) for part in (conv, self.noise, activate)]
-    if forms != ["rosinality.convolution", "rosinality.noise", "rosinality.activation"]:
+    labels = [label_of(part) for part in (conv, self.noise, activate)]
+    if labels != ["rosinality.ModulatedConv2d", "rosinality.NoiseInjection", "rosinality.FusedLeakyReLU"]:
         return UNKNOWN_PART
     if not flow.is_fast(conv.weight, torch.float32):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     if not _fits(conv, input):
         return OTHER_ARGUMENTS
     batch, size = input.shape[0], [side * (2 if conv.upsample else 1) for side in input.shape[2:]]
@@ -79,21 +85,23 @@ def layer(self: Any, input: Features | Tensor, style: Tensor, noise: Tensor | No
     )
 
 
-def to_rgb(self: Any, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None) -> Image | AsWritten:
+def to_rgb(
+    self: Twin, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None
+) -> Image | AsWritten:
     conv = self.conv
-    if form_of(conv) != "rosinality.convolution":
+    if label_of(conv) != "rosinality.ModulatedConv2d":
         return UNKNOWN_PART
     if not (_fits(conv, input) and flow.is_to_rgb(conv.weight)) or conv.demodulate or conv.upsample:
         return OTHER_ARGUMENTS
     if self.bias.shape[1] != conv.weight.shape[1]:
         return OTHER_ARGUMENTS
     weight, styles = conv.weight[0].flatten(1), on_side_stream(lambda: _styles(conv, input, style))
-    upsampled = None if skip is None else self.upsample(flow.finish(skip))
+    upsampled = None if skip is None else self.upsample(finish(skip))
     return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
 
 
-def _drawing_noise(inject: Callable[..., Tensor], draws: Draws) -> Callable[..., Tensor]:
-    def with_noise(self: Any, image: Tensor, noise: Tensor | None = None) -> Tensor:
+def drawing_noise(inject: Callable[..., Tensor], draws: Draws) -> Callable[..., Tensor]:
+    def with_noise(self: Twin, image: Tensor, noise: Tensor | None = None) -> Tensor:
         return inject(self, image, draws.randn(len(image), 1, *image.shape[2:]) if noise is None else noise)
 
     return with_noise
@@ -119,7 +127,9 @@ class _UpToLatents:
 _signature_of = functools.lru_cache(maxsize=16)(inspect.signature)
 
 
-def generator(method: Callable[..., Any], accelerated: Callable[..., Any], self: Any, *given: Any, **named: Any) -> Any:
+def generator(
+    method: Callable[..., Any], accelerated: Callable[..., Any], self: nn.Module, *given: Any, **named: Any
+) -> Any:
     """The method draws in Python where to mix two styles, and path length needs the latents in autograd's graph. So for
     those it first runs as written as far as the latents, and is then accelerated from there. All calls with a gradient
     do, so that the rare one without mixing finds the same graph.
@@ -136,16 +146,3 @@ def generator(method: Callable[..., Any], accelerated: Callable[..., Any], self:
     kept = {name: options[name] for name in ("noise", "randomize_noise", "return_features") if name in options}
     image, features = accelerated(self, [latents], input_is_latent=True, **kept)
     return image, latents if options.get("return_latents") else features
-
-
-METHODS = {
-    "rosinality.convolution": Method(
-        convolution, {"weight": (1, "out_channel", "in_channel", "kernel_size", "kernel_size")}, is_entry=True
-    ),
-    "rosinality.layer": Method(layer, {}, is_entry=True),
-    "rosinality.to_rgb": Method(to_rgb, {"bias": (1, "planes", 1, 1)}, is_entry=True),
-    "rosinality.blur": Method(tensors={"kernel": Unshaped.FILTER}),
-    "rosinality.noise": Method(tensors={"weight": (1,)}, drawing=_drawing_noise),
-    "rosinality.activation": Method(tensors={"bias": ("channels",)}),
-    "rosinality.generator": Method(is_entry=True, is_chain=True, role=Role.MAIN, entry=generator),
-}

@@ -1,9 +1,4 @@
-"""Carries feature maps from one fused layer to the next, so that all between two convolutions is one pass.
-
-A step is the fused form of a method. It takes the method's arguments, with a twin for `self`. `Features` or an `Image`
-may stand for a tensor, and it may return those too. If it cannot do what the method would, it returns `AsWritten`
-before doing anything.
-"""
+"""Carries feature maps from one fused layer to the next, so that all between two convolutions is one pass."""
 
 from __future__ import annotations
 
@@ -13,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.networks import modes
-from fusedops.networks.methods import AsWritten
+from fusedops.networks.steps import Deferred, is_contiguous
 from fusedops.ops import modulated_conv2d, styled_act
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import Activation, Output, ToRgb
@@ -24,11 +19,6 @@ from fusedops.ops.upfirdn2d import upfirdn2d
 
 # For a method that normalises its weights and styles first, after which its own 1e-8 is negligible.
 SCALE_FREE_EPS = 1e-30
-
-
-OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")
-UNKNOWN_PART = AsWritten("one of its layers is of another kind than fusedops expects there")
-NO_TENSOR_CORES = AsWritten("its convolution cannot use tensor cores; in float32 they need TF32")
 
 
 class Convolution(NamedTuple):
@@ -50,7 +40,7 @@ def _convolve_plainly(
     return y, Activation(channels, shared.scales)
 
 
-class Features:
+class Features(Deferred):
     """Feature maps whose last pass has not run, because it also prepares them for whatever comes next."""
 
     def __init__(self, x: Tensor, act: Activation, is_finished: bool = False) -> None:
@@ -68,7 +58,6 @@ class Features:
         return y
 
     def tensor(self) -> Tensor:
-        """What the author's code would have here."""
         if not (self.is_finished and self.x.shape == self.shape):
             self.x, self.act = self.write(Output(self.dtype, self.shape[1])), Activation(self.shape[1])
             self.is_finished = True
@@ -89,7 +78,7 @@ class Features:
         return Features(y, pending._replace(**act))
 
 
-class Image:
+class Image(Deferred):
     """The result of toRGB, which comes with the next pass over its features."""
 
     def __init__(self, source: Features, rgb: ToRgb) -> None:
@@ -112,22 +101,7 @@ def features(x: Features | Tensor) -> Features:
     return x if isinstance(x, Features) else Features(x, Activation(x.shape[1]), True)
 
 
-def finish(value: Any) -> Any:
-    """Turn whatever a step has returned into tensors."""
-    if type(value) is tuple:
-        return tuple(map(finish, value))
-    return value.tensor() if isinstance(value, (Features, Image)) else value
-
-
-def is_contiguous(tensor: Tensor) -> bool:
-    """With one channel or one pixel, torch says that of a channels-last tensor too, but gives results its layout."""
-    if tensor.dim() != 4:
-        return tensor.is_contiguous()
-    _, _, height, width = tensor.shape
-    return tensor.is_contiguous() and tensor.stride()[1:] == (height * width, width, 1)
-
-
-def is_input(x: Any, weight: Tensor, *dtypes: torch.dtype) -> bool:
+def is_input(x: object, weight: Tensor, *dtypes: torch.dtype) -> bool:
     """Whether x suits a weight [..., I, size, size], in layouts for which the author's results are contiguous."""
     if not (isinstance(x, Features) or (isinstance(x, Tensor) and x.dim() == 4 and is_contiguous(x))):
         return False

@@ -8,17 +8,16 @@ waits, so it can be a CUDA graph. The few operations that it noted are then carr
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedops.graphs.slots import Role
 from fusedops.networks import modes
-from fusedops.networks.draws import DrawingTorch, with_globals, with_our_torch
-from fusedops.networks.methods import Method, Unshaped
-from fusedops.networks.twins import function_of
+from fusedops.networks.draws import DrawingTorch, with_globals
+from fusedops.networks.methods import Arguments
+from fusedops.networks.twins import Twin, function_of
 from fusedops.ops.filters import downsample2d, upsample2d
 
 
@@ -74,7 +73,7 @@ class _Torch(DrawingTorch):
     Tensor, nn = _Images, SimpleNamespace(functional=SimpleNamespace(pad=_pad, affine_grid=_grid_terms))
 
 
-def note_operations(pipe: Any, images: Tensor, debug_percentile: None = None) -> list[tuple[Any, ...]]:
+def note_operations(pipe: Twin, images: Tensor, debug_percentile: None = None) -> list[tuple[Any, ...]]:
     method = function_of(pipe)
     gradfix = method.__globals__["grid_sample_gradfix"]
 
@@ -97,7 +96,7 @@ def carry_out(noted: list[tuple[Any, ...]], images: Tensor) -> Tensor:
     return images
 
 
-def _obstacle(pipe: Any, arguments: Mapping[str, Any]) -> str | None:
+def obstacle(pipe: Twin, arguments: Arguments) -> str | None:
     images = arguments["images"]
     if max(pipe.imgfilter, pipe.noise, pipe.cutout) > 0:
         return "its filters, noise and cutout have no fused form"
@@ -105,16 +104,3 @@ def _obstacle(pipe: Any, arguments: Mapping[str, Any]) -> str | None:
         return "it has a debug_percentile"
     is_plain = images.dim() == 4 and images.numel() and images.dtype is torch.float32
     return None if is_plain else "its images are not a batch in float32"
-
-
-METHODS = {
-    "training.augmentation": Method(
-        note_operations,
-        dict.fromkeys(["p", "Hz_geom", "Hz_fbank"], Unshaped.FILTER),
-        is_entry=True,
-        role=Role.MAPPING_AND_AUGMENT,
-        drawing=with_our_torch,
-        finish=carry_out,
-        obstacle=_obstacle,
-    )
-}

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
-
 import torch
 from torch import Tensor
 
 from fusedops.graphs.branch import on_side_stream
-from fusedops.graphs.slots import Role
-from fusedops.networks import flow, modes
-from fusedops.networks.dense import has_masking_clamp, nvidia_activation
-from fusedops.networks.draws import with_our_torch
-from fusedops.networks.flow import OTHER_ARGUMENTS, Features, Image
-from fusedops.networks.methods import AsWritten, Method, Unshaped
-from fusedops.networks.twins import form_of
+from fusedops.networks import modes
+from fusedops.networks.families.shared import dense, flow
+from fusedops.networks.families.shared.flow import Features, Image
+from fusedops.networks.families.stylegan2.activations import has_masking_clamp, slope_and_gain
+from fusedops.networks.steps import NO_TENSOR_CORES, OTHER_ARGUMENTS, UNKNOWN_PART, AsWritten, finish, is_contiguous
+from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.filters import upsample2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.styled_act import ToRgb
@@ -23,7 +20,14 @@ _DTYPES = (torch.float16, torch.float32)
 _NOISE_MODES = ("random", "const", "none")
 
 
-def _is_convolution(weight: Tensor, up: Any, padding: Any, f: Tensor | None) -> bool:
+def fully_connected(self: Twin, x: Tensor) -> Tensor | AsWritten:
+    activation = (1.0, 1.0) if self.activation == "linear" else slope_and_gain(self)
+    if activation is None:
+        return OTHER_ARGUMENTS
+    return dense.dense(self, x, self.weight_gain, self.bias_gain, *activation)
+
+
+def _is_convolution(weight: Tensor, up: int, padding: object, f: Tensor | None) -> bool:
     if up == 1:
         return type(padding) is int and padding >= 0
     return (up, padding, weight.shape[-1]) == (2, 1, 3) and f is not None and f.shape == (4, 4)
@@ -57,25 +61,25 @@ def convolution(
     ):
         return OTHER_ARGUMENTS
     if not flow.is_fast(weight, x.dtype):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     noise = noise[None, None] if noise is not None and noise.dim() == 2 else noise
     m = _modulation(weight, styles, x.dtype, up, bool(demodulate))
     return flow.modulated(x, m, padding, resample_filter if up == 2 else None, noise)
 
 
-def _is_layer(layer: Any, noise_mode: str, dtype: torch.dtype, gain: float = 1) -> bool:
+def _is_layer(layer: Twin, noise_mode: str, dtype: torch.dtype, gain: float = 1) -> bool:
     return (
         noise_mode in _NOISE_MODES
         and flow.is_weight(layer.weight)
         and _is_convolution(layer.weight, layer.up, layer.padding, layer.resample_filter)
         and 2 * layer.padding + 1 == layer.weight.shape[-1]
-        and nvidia_activation(layer, layer.activation) is not None
+        and slope_and_gain(layer) is not None
         and (noise_mode != "const" or not layer.use_noise or layer.noise_const.shape == (layer.resolution,) * 2)
         and has_masking_clamp(layer.activation, layer.conv_clamp and layer.conv_clamp * gain, dtype)
     )
 
 
-def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: str, gain: float = 1) -> Features:
+def _layer(layer: Twin, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: str, gain: float = 1) -> Features:
     blur, noise = layer.resample_filter if layer.up == 2 else None, None
     prepared = on_side_stream(
         lambda: x.prepare(_modulation(layer.weight, layer.affine(w), dtype, layer.up), dtype, layer.padding, blur)
@@ -84,7 +88,7 @@ def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: s
         noise = modes.current().draws.randn(x.shape[0], 1, layer.resolution, layer.resolution)
     elif layer.use_noise and noise_mode == "const":
         noise = layer.noise_const[None, None]
-    activation = nvidia_activation(layer, layer.activation)
+    activation = slope_and_gain(layer)
     assert activation is not None
     return x.convolve(
         prepared,
@@ -99,44 +103,43 @@ def _layer(layer: Any, x: Features, w: Tensor, dtype: torch.dtype, noise_mode: s
 
 
 def layer(
-    self: Any, x: Tensor, w: Tensor, noise_mode: str = "random", fused_modconv: bool = True, gain: float = 1
+    self: Twin, x: Tensor, w: Tensor, noise_mode: str = "random", fused_modconv: bool = True, gain: float = 1
 ) -> Features | AsWritten:
     fits = flow.is_input(x, self.weight, *_DTYPES) and x.shape[2:] == (self.resolution // self.up,) * 2
     if not (fits and _is_layer(self, noise_mode, x.dtype, gain) and len(w) == len(x)):
         return OTHER_ARGUMENTS
     if not flow.is_fast(self.weight, x.dtype):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     return _layer(self, flow.features(x), w, x.dtype, noise_mode, gain)
 
 
-def _image(layer: Any, x: Features, w: Tensor, skip: Tensor | None = None) -> Image:
+def _image(layer: Twin, x: Features, w: Tensor, skip: Tensor | None = None) -> Image:
     weight, styles = layer.weight.flatten(1), on_side_stream(lambda: layer.affine(w))
     return Image(x, ToRgb(weight, styles, float(layer.weight_gain), layer.bias, layer.conv_clamp, skip))
 
 
-def to_rgb(self: Any, x: Tensor, w: Tensor, fused_modconv: bool = True) -> Tensor | AsWritten:
+def to_rgb(self: Twin, x: Tensor, w: Tensor, fused_modconv: bool = True) -> Tensor | AsWritten:
     if not (flow.is_input(x, self.weight, *_DTYPES) and flow.is_to_rgb(self.weight) and len(w) == len(x)):
         return OTHER_ARGUMENTS
     return _image(self, flow.features(x), w).tensor().to(x.dtype)
 
 
 def block(
-    self: Any,
+    self: Twin,
     x: Features | Tensor | None,
     img: Image | Tensor | None,
     ws: Tensor,
     force_fp32: bool = False,
-    fused_modconv: Any = None,
+    fused_modconv: bool | str | None = None,
     update_emas: bool = False,
     noise_mode: str = "random",
-    **others: Any,
+    **others: object,
 ) -> tuple[Features, Image | Tensor | None] | AsWritten:
     layers = [self.conv0, self.conv1] if self.in_channels else [self.conv1]
     rgb = self.torgb if self.is_last or self.architecture == "skip" else None
-    if any(form_of(child) != "stylegan2.layer" for child in layers) or (
-        rgb is not None and form_of(rgb) != "stylegan2.to_rgb"
-    ):
-        return flow.UNKNOWN_PART
+    has_known_layers = all(label_of(child) == "stylegan2.SynthesisLayer" for child in layers)
+    if not has_known_layers or (rgb is not None and label_of(rgb) != "stylegan2.ToRGBLayer"):
+        return UNKNOWN_PART
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     half = (self.resolution // 2,) * 2
     if (
@@ -150,54 +153,13 @@ def block(
         or (rgb is not None and len(rgb.weight) != self.img_channels)
         or (self.in_channels and (x is None or x.shape != (len(ws), self.in_channels, *half)))
         or (img is not None and (img.shape, img.dtype) != ((len(ws), self.img_channels, *half), torch.float32))
-        or (isinstance(img, Tensor) and not flow.is_contiguous(img))
+        or (isinstance(img, Tensor) and not is_contiguous(img))
     ):
         return OTHER_ARGUMENTS
     if not flow.is_fast(self.conv1.weight, dtype):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     y = flow.features(self.const.repeat(len(ws), 1, 1, 1) if x is None or not self.in_channels else x)
     for index, child in enumerate(layers):
         y = _layer(child, y, ws[:, index], dtype, noise_mode)
-    skip = None if img is None else upsample2d(flow.finish(img), self.resample_filter)
+    skip = None if img is None else upsample2d(finish(img), self.resample_filter)
     return y, skip if rgb is None else _image(rgb, y, ws[:, -1], skip)
-
-
-def _shares_weights(network: Any, arguments: Mapping[str, Any]) -> bool:
-    """Otherwise the author gives each image its own weights, through which the styles get their gradient."""
-    if arguments.get("fused_modconv") not in (None, "inference_only"):
-        return not arguments["fused_modconv"]
-    defaults = [(getattr(block, "fused_modconv_default", "inference_only"), block.training) for block in network]
-    return all(not default or (default == "inference_only" and is_training) for default, is_training in defaults)
-
-
-_WEIGHT, _BIAS = ("out_channels", "in_channels", "size", "size"), ("out_channels",)
-
-
-# ADA's updates its average in any call while it trains, so that counts as updated always.
-def _updated(arguments: Mapping[str, Any]) -> tuple[str, ...]:
-    """Later versions have the argument. ADA's goes by the mode."""
-    return ("w_avg",) if arguments.get("update_emas") or arguments["self"].training else ()
-
-
-MAPPING = Method(is_entry=True, role=Role.MAPPING_AND_AUGMENT, averages=_updated)
-METHODS = {
-    "stylegan2.convolution": Method(convolution, is_entry=True),
-    "stylegan2.layer": Method(
-        layer,
-        {
-            "weight": _WEIGHT,
-            "bias": _BIAS,
-            "noise_strength": (),
-            "noise_const": Unshaped.ANY,
-            "resample_filter": Unshaped.FILTER,
-        },
-        is_entry=True,
-        drawing=with_our_torch,
-    ),
-    "stylegan2.to_rgb": Method(to_rgb, {"weight": _WEIGHT, "bias": _BIAS}, is_entry=True),
-    "stylegan2.block": Method(
-        block, {"const": ("channels", "resolution", "resolution"), "resample_filter": Unshaped.FILTER}, is_entry=True
-    ),
-    "stylegan2.synthesis": Method(is_entry=True, is_chain=True, role=Role.MAIN, ignores_weight_switch=_shares_weights),
-    "stylegan2.mapping": MAPPING,
-}

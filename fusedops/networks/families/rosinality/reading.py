@@ -10,14 +10,16 @@ from __future__ import annotations
 import functools
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import Any, Iterator
+from types import FunctionType, SimpleNamespace
+from typing import Any, Callable, Iterator
 
 from torch import Tensor, nn
 from torch.utils import data
 
+from fusedops._wrapping import around
 from fusedops.graphs import threads
-from fusedops.networks import callees, log, modes, recognition
+from fusedops.networks import definitions, log, recognition
+from fusedops.networks.steps import AsWritten
 
 _TRANSFORM = ("Compose", "RandomHorizontalFlip", "ToTensor", "Normalize")  # torchvision's, and then its steps.
 # Once an epoch has begun, these draw from no generator that the program can see.
@@ -42,7 +44,7 @@ class _Epoch(data.Dataset):  # type: ignore[type-arg]
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[tuple[int, Future[Tensor]]]]:
-        with ThreadPoolExecutor(1, threads.READER) as thread:
+        with ThreadPoolExecutor(1, threads.OURS) as thread:
             queued: list[Any] = []
             for batch in self._batches:
                 queued.append([(index, thread.submit(self._read, index)) for index in batch])
@@ -66,24 +68,28 @@ def _obstacle(loader: Any) -> str | None:
     is_known = list(map(type, steps)) == [getattr(known, name, None) for name in _TRANSFORM]
     if not is_known or recognition.are_observed([step for step in steps if isinstance(step, nn.Module)]):
         return "its transform is not that of train.py"
-    return modes.training_obstacle()
+    return recognition.switched_off(is_training=True)
 
 
-@functools.lru_cache(maxsize=None)
+def _reading_ahead(loader: Any) -> Any:
+    """Another loader with the same batches, or else this one."""
+    read = getattr(type(loader.dataset), "__getitem__", None)
+    method = definitions.method_of(read)
+    if not isinstance(read, FunctionType) or method is None or method.label != "rosinality.MultiResolutionDataset":
+        return loader
+    called = recognition.recognise(read, ())
+    obstacle = called.reason if isinstance(called, AsWritten) else _obstacle(loader)
+    log.note(read, f"runs as written: {obstacle}" if obstacle else "reads a batch ahead")
+    if obstacle:
+        return loader
+    epoch = _Epoch(loader.dataset, loader.batch_sampler)
+    kept = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "generator")}
+    return data.DataLoader(epoch, batch_sampler=epoch, **kept)
+
+
+def _begin_epoch(as_written: Callable[[Any], Any], loader: Any) -> Any:
+    return as_written(_reading_ahead(loader))
+
+
 def start() -> None:
-    as_written = data.DataLoader.__iter__
-
-    @functools.wraps(as_written)
-    def begin_epoch(loader: Any) -> Any:
-        read = getattr(type(loader.dataset), "__getitem__", None)
-        if recognition.form_of(read) != "training.dataset":
-            return as_written(loader)
-        obstacle = callees.of((read,)).obstacle or _obstacle(loader)
-        log.note(read, f"runs as written: {obstacle}" if obstacle else "reads a batch ahead")
-        if obstacle:
-            return as_written(loader)
-        epoch = _Epoch(loader.dataset, loader.batch_sampler)
-        kept = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "generator")}
-        return as_written(data.DataLoader(epoch, batch_sampler=epoch, **kept))
-
-    data.DataLoader.__iter__ = begin_epoch  # type: ignore[method-assign]
+    around(data.DataLoader, "__iter__", _begin_epoch)

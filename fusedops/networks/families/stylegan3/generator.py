@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fusedops.graphs.branch import on_side_stream, side_stream_waits_for_main
-from fusedops.graphs.slots import Role
-from fusedops.networks import flow, modes, stylegan2
-from fusedops.networks.flow import OTHER_ARGUMENTS, Features
-from fusedops.networks.methods import AsWritten, Method, Unshaped
+from fusedops.networks import modes
+from fusedops.networks.families.shared import flow
+from fusedops.networks.families.shared.flow import Features
+from fusedops.networks.steps import NO_TENSOR_CORES, OTHER_ARGUMENTS, AsWritten
+from fusedops.networks.twins import Twin
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import Activation
-from fusedops.ops.training.gradients import recomputed
+from fusedops.ops.training.gradients import Differentiable
 
 
 def _is_product(weight: Tensor, dtype: torch.dtype, padding: int) -> bool:
@@ -37,20 +37,20 @@ def convolution(
     ):
         return OTHER_ARGUMENTS
     if not flow.is_fast(w, x.dtype):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     m = Modulation(w, s, bool(demodulate), eps=flow.SCALE_FREE_EPS, input_gain=input_gain)
     if _is_product(w, x.dtype, padding):
         return modulated_conv2d.multiply(x, modulated_conv2d.per_image(m, x.dtype))
     return flow.modulated(x, m, padding, None, None)
 
 
-def _modulation(layer: Any, w: Tensor) -> Modulation:
+def _modulation(layer: Twin, w: Tensor) -> Modulation:
     gain = 1 / math.sqrt(layer.weight.shape[1:].numel()) if layer.is_torgb else 1.0
     styles, input_gain = layer.affine(w), layer.magnitude_ema.rsqrt()
     return Modulation(layer.weight, styles, not layer.is_torgb, gain, flow.SCALE_FREE_EPS, input_gain=input_gain)
 
 
-def _product(layer: Any, source: Features, w: Tensor, bias: Tensor | None) -> Tensor:
+def _product(layer: Twin, source: Features, w: Tensor, bias: Tensor | None) -> Tensor:
     """A 1 x 1 convolution and its bias. The result has the spare channels that the next layer's product wants.
 
     The bias is the weight of a spare channel of ones, so it joins the sum in float32. Added to the float16 result, it
@@ -73,13 +73,12 @@ def _product(layer: Any, source: Features, w: Tensor, bias: Tensor | None) -> Te
     return modulated_conv2d.multiply(x, weights)
 
 
-def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor:
+def _convolved(layer: Twin, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor:
     """The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu."""
     mode, padding = modes.current(), layer.weight.shape[-1] - 1
     if not mode.needs_grad:
-        return x.convolve(
-            on_side_stream(lambda: x.prepare(_modulation(layer, w), dtype, padding, None)), bias=layer.bias
-        ).tensor()
+        prepared = on_side_stream(lambda: x.prepare(_modulation(layer, w), dtype, padding, None))
+        return x.convolve(prepared, bias=layer.bias).tensor()
     m, act = _modulation(layer, w), x.act
 
     def compute(image: Tensor, weight: Tensor, styles: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor]:
@@ -88,19 +87,19 @@ def _convolved(layer: Any, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor
             return (source.convolve(source.prepare(own, dtype, padding, None), bias=bias).tensor(),)
 
     # The author's layer keeps only its input. Keeping the convolution's input and result too would triple that.
-    (y,) = recomputed(compute, compute, x.x, m.weight, m.styles, m.input_gain, layer.bias)
+    (y,) = Differentiable(compute, compute)(x.x, m.weight, m.styles, m.input_gain, layer.bias)
     assert y is not None
     return y
 
 
-def _update_magnitude(layer: Any, x: Tensor) -> None:
+def _update_magnitude(layer: Twin, x: Tensor) -> None:
     square = torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel()
     layer.magnitude_ema.copy_(square.lerp(layer.magnitude_ema, layer.magnitude_ema_beta))
     side_stream_waits_for_main()
 
 
 def layer(
-    self: Any,
+    self: Twin,
     x: Features | Tensor,
     w: Tensor,
     noise_mode: str = "random",
@@ -117,7 +116,7 @@ def layer(
         return OTHER_ARGUMENTS
     dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
     if not flow.is_fast(self.weight, dtype):
-        return flow.NO_TENSOR_CORES
+        return NO_TENSOR_CORES
     source = flow.features(x)
     if update_emas:
         _update_magnitude(self, source.x[:, :inputs])
@@ -132,9 +131,8 @@ def layer(
     gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)
     operands = (y, self.up_filter, self.down_filter, late_bias)
     numbers = {"up": self.up_factor, "down": self.down_factor, "padding": self.padding, "clamp": self.conv_clamp}
-    settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)._replace(
-        keep_nan=False
-    )
+    settings = filtered_lrelu.make_settings(gain=gain, slope=slope, flip_filter=False, **numbers)
+    settings = settings._replace(keep_nan=False)
     if needs_gradient(operands):
         y = filtered_lrelu.recorded(*operands, settings)
     else:
@@ -143,9 +141,9 @@ def layer(
     return result.tensor() if self.is_torgb else result
 
 
-def fourier_features(self: Any, w: Tensor) -> Tensor | AsWritten:
+def fourier_features(self: Twin, w: Tensor) -> Tensor | AsWritten:
     """The author's method copies numbers from the host, which a CUDA graph cannot capture."""
-    if not w.dtype == self.weight.dtype == self.transform.dtype == torch.float32:
+    if w.dtype is not torch.float32:
         return OTHER_ARGUMENTS
     learned = self.affine(w)
     learned = learned / learned[:, :2].norm(dim=1, keepdim=True)
@@ -166,31 +164,3 @@ def fourier_features(self: Any, w: Tensor) -> Tensor | AsWritten:
     amplitudes = (1 - excess).clamp(0, 1) / math.sqrt(self.channels)
     result: Tensor = (x * amplitudes[:, None, None]) @ self.weight.t()
     return result.permute(0, 3, 1, 2)
-
-
-def _updated(arguments: Mapping[str, Any]) -> tuple[str, ...]:
-    return ("magnitude_ema",) if arguments.get("update_emas") else ()
-
-
-METHODS = {
-    "stylegan3.convolution": Method(convolution, is_entry=True),
-    "stylegan3.layer": Method(
-        layer,
-        {
-            "weight": ("out_channels", "in_channels", "conv_kernel", "conv_kernel"),
-            "bias": ("out_channels",),
-            "magnitude_ema": (),
-            "up_filter": Unshaped.FILTER,
-            "down_filter": Unshaped.FILTER,
-        },
-        is_entry=True,
-        averages=_updated,
-    ),
-    "stylegan3.input": Method(
-        fourier_features,
-        {"weight": ("outputs", "channels"), "transform": (3, 3), "freqs": ("channels", 2), "phases": ("channels",)},
-        is_entry=True,
-    ),
-    "stylegan3.synthesis": Method(is_entry=True, is_chain=True, role=Role.MAIN, averages=_updated),
-    "stylegan3.mapping": stylegan2.MAPPING,
-}

@@ -1,0 +1,66 @@
+"""Describes a module and its children for their twins, once it has found them plain enough."""
+
+from __future__ import annotations
+
+import copy
+from types import FunctionType
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.graphs.keys import is_opaque
+from fusedops.networks import callees, definitions, recognition, signatures
+from fusedops.networks.methods import Method, Shape, Unshaped
+from fusedops.networks.steps import is_contiguous
+from fusedops.networks.twins import Blueprint
+
+
+class Unusual(Exception):
+    """The reason why calls with a signature run as written."""
+
+
+def _has_shape(tensor: Tensor, shape: Shape, sizes: dict[str, int]) -> bool:
+    """It adds to `sizes` the names that it meets."""
+    if isinstance(shape, Unshaped):
+        return shape is Unshaped.ANY or not tensor.requires_grad
+    if tensor.dim() != len(shape):
+        return False
+    for wanted, found in zip(shape, tensor.shape):
+        if found != (wanted if isinstance(wanted, int) else sizes.setdefault(wanted, found)):
+            return False
+    return True
+
+
+def _check_attributes(kind: type, method: Method, read: frozenset[str], attributes: dict[str, object]) -> None:
+    sizes = {name: value for name, value in attributes.items() if type(value) is int}
+    for name, value in attributes.items():
+        shape = None if method.tensors is None else method.tensors.get(name)
+        if not isinstance(value, Tensor):
+            is_usual = value is None or (shape is None and not (name in read and is_opaque(value)))
+        elif shape is not None:
+            is_usual = value.dtype is torch.float32 and is_contiguous(value) and _has_shape(value, shape, sizes)
+        else:
+            is_usual = method.tensors is None or name not in read
+        if not is_usual:
+            raise Unusual(f"{kind.__name__}.{name} has an unusual type, shape or memory layout")
+
+
+def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | None = None) -> Blueprint:
+    """For a module that has been recognised, and its `forward`."""
+    kind, state = type(module), vars(module)
+    method = recognition.method_of_layer(function, kind)
+    assert method is not None
+    if method is recognition.SEQUENCE and parent is not None:
+        method = method._replace(step=parent.sequence_step)
+    public = {name: state[name] for name in signatures.public_among(tuple(state))}
+    absent = dict.fromkeys(name for name, child in state["_modules"].items() if child is None)
+    attributes = {**public, **state["_parameters"], **state["_buffers"], **absent}
+    _check_attributes(kind, method, callees.attributes_read(function.__code__), attributes)
+    tensors = [name for name, value in attributes.items() if isinstance(value, Tensor)]
+    settings = {name: copy.deepcopy(value) for name, value in attributes.items() if not is_opaque(value)}
+    children = {
+        name: blueprint_of(child, definitions.unwrapped(type(child).forward), method)
+        for name, child in state["_modules"].items()
+        if child is not None
+    }
+    return Blueprint(method, function, settings, tensors, children)

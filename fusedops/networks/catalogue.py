@@ -1,0 +1,31 @@
+"""The tables of all the families, as one."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+from fusedops.networks import families
+from fusedops.networks.methods import Family, Method
+
+
+class Catalogue:
+    def __init__(self) -> None:
+        self.families: dict[str, Family] = {
+            name: importlib.import_module(f"{families.__name__}.{name}.table").FAMILY for name in families.SIGNS
+        }
+        self.methods: dict[tuple[str, str], Method] = {}  # By name and digest.
+        for name, family in self.families.items():
+            for row in family.methods:
+                labelled = row._replace(label=f"{name}.{row.name.partition('.')[0]}")
+                self.methods.update({(row.name, digest): labelled for digest in row.versions})
+        rows = [row for family in self.families.values() for row in family.methods]
+        self.names = {row.name for row in rows}
+        self.entry_functions = {row.name for row in rows if row.is_entry and "." not in row.name}
+        self.decorators = {name for family in self.families.values() for name in family.decorators}
+
+
+@functools.lru_cache(maxsize=None)
+def load() -> Catalogue:
+    """It is not made at import, since the families import the engine."""
+    return Catalogue()

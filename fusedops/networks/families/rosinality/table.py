@@ -1,0 +1,117 @@
+"""The methods of rosinality's stylegan2-pytorch."""
+
+from __future__ import annotations
+
+from fusedops.networks.families.rosinality import discriminator, generator, reading
+from fusedops.networks.families.shared import dense, gradfix
+from fusedops.networks.methods import PLAIN, Family, Method, Pool, Unshaped
+
+METHODS = [
+    Method(
+        "EqualLinear.forward",
+        {"64ce198cfb0f89a2": "stylegan2-pytorch", "554491775fd4d664": PLAIN},
+        generator.fully_connected,
+        tensors=dense.TENSORS,
+    ),
+    Method(
+        "Blur.forward",
+        {"b772c82b8ca5f829": "stylegan2-pytorch", "e4e60ed5de8fceb2": PLAIN},
+        tensors={"kernel": Unshaped.FILTER},
+    ),
+    Method(
+        "NoiseInjection.forward",
+        {"5bd1b61083c4aba4": "stylegan2-pytorch", "a603baecc9a0e7a8": PLAIN},
+        tensors={"weight": (1,)},
+        drawing=generator.drawing_noise,
+    ),
+    Method("FusedLeakyReLU.forward", {"f93cde19d5f60bf3": PLAIN}, tensors={"bias": ("channels",)}),
+    Method(
+        "ModulatedConv2d.forward",
+        {"3f41701f6718ef6b": "stylegan2-pytorch", "f717140ec60783b7": "pixel2style2pixel", "84dba466ef81c31f": PLAIN},
+        generator.convolution,
+        tensors={"weight": (1, "out_channel", "in_channel", "kernel_size", "kernel_size")},
+        is_entry=True,
+    ),
+    Method(
+        "StyledConv.forward",
+        {"9a6826768a43eb4e": "stylegan2-pytorch", "17b08e1805d6689e": PLAIN},
+        generator.layer,
+        tensors={},
+        is_entry=True,
+    ),
+    Method(
+        "ToRGB.forward",
+        {"7e925925eaaef59f": "stylegan2-pytorch", "5e89839cfa74435f": PLAIN},
+        generator.to_rgb,
+        tensors={"bias": (1, "planes", 1, 1)},
+        is_entry=True,
+    ),
+    Method(
+        "Generator.forward",
+        {"4b0f619e5f3d4736": "stylegan2-pytorch", "e9be944fa960e705": "pixel2style2pixel", "76b072c881cde815": PLAIN},
+        is_entry=True,
+        is_chain=True,
+        pool=Pool.MAIN,
+        weight_switch=gradfix.WITH_WEIGHTS_PER_IMAGE,
+        entry=generator.generator,
+        on_discovery=reading.start,
+    ),
+    Method(
+        "EqualConv2d.forward",
+        {"82bd43e7746eb2a8": "stylegan2-pytorch", "4fa490b5c4f20a6e": PLAIN},
+        tensors={"weight": ("out_channels", "in_channels", "size", "size"), "bias": ("out_channels",)},
+    ),
+    Method(
+        "ResBlock.forward",
+        {"87f6a9a29593ff99": "stylegan2-pytorch", "049ea907adb1b221": PLAIN},
+        discriminator.block,
+        tensors={},
+        is_entry=True,
+        is_for_training=True,
+    ),
+    Method(
+        "Discriminator.forward",
+        {"e3f76435636b89b5": "stylegan2-pytorch", "744724e96ef596a5": PLAIN},
+        sequence_step=discriminator.trunk,
+        is_entry=True,
+        is_chain=True,
+        is_for_training=True,
+        pool=Pool.FROZEN_DISCRIMINATOR,
+        ignores_layout=True,
+        weight_switch=gradfix.WITH_SHARED_WEIGHTS,
+    ),
+    Method(
+        "MultiResolutionDataset.__getitem__",
+        {"063b21c2efcef36a": "stylegan2-pytorch", "08b51c1d4a1e858c": PLAIN},
+        is_entry=True,
+        is_for_training=True,
+    ),
+    Method(
+        "fused_leaky_relu",
+        {
+            "9c627a34e698ef3d": "stylegan2-pytorch",
+            "f6990a8c9a2012ef": "pixel2style2pixel",
+            "a66f68c9342e0b2a": "StyleGAN-Human",
+            "75ce3cfa4cce5ace": "StyleGAN-Human",
+            "c417e297caea9cc6": PLAIN,
+        },
+        is_op=True,
+    ),
+    Method(
+        "upfirdn2d",
+        {
+            "6e0091eeed8419b3": "stylegan2-pytorch",
+            "0a9cbe9910b3b123": "pixel2style2pixel",
+            "018e661680ae1a59": "StyleGAN-Human",
+            "21e8cf7665797fa8": "StyleGAN-Human",
+            "f2c803e7d4eab810": PLAIN,
+        },
+        is_op=True,
+    ),
+    Method("ConstantInput.forward", {"4aaa6e8df08d016d": "stylegan2-pytorch", "498682366fb2ff09": PLAIN}),
+    Method("PixelNorm.forward", {"77907151666c55d9": "stylegan2-pytorch", "81ba183b6a773010": PLAIN}),
+    Method("Upsample.forward", {"83113dc6e3257de6": "stylegan2-pytorch", "e5728077c70db196": PLAIN}),
+    Method("conv2d", {"9a5328e2dca340f9": "stylegan2-pytorch"}),
+    Method("conv_transpose2d", {"13734fb1d74fae7c": "stylegan2-pytorch"}),
+]
+FAMILY = Family(METHODS)

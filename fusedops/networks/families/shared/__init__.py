@@ -1,0 +1,1 @@
+"""Parts that the fused forms and plain networks of several families are made of."""

@@ -1,0 +1,1 @@
+"""The generators of NVIDIA's StyleGAN3-T and -R."""

@@ -1,0 +1,67 @@
+"""The methods of NVIDIA's StyleGAN3. StyleGAN2's table has those that the two share."""
+
+from __future__ import annotations
+
+from fusedops.networks.families.shared import gradfix
+from fusedops.networks.families.stylegan2.table import mapping_averages, uses_float16
+from fusedops.networks.families.stylegan3 import generator
+from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Unshaped
+
+
+def _magnitudes(arguments: Arguments) -> tuple[str, ...]:
+    return ("magnitude_ema",) if arguments.get("update_emas") else ()
+
+
+METHODS = [
+    Method(
+        "MappingNetwork.forward",
+        {"7d3682f981d83a7d": "stylegan3"},
+        is_entry=True,
+        pool=Pool.MAPPING_AND_AUGMENT,
+        averages=mapping_averages,
+    ),
+    Method(
+        "modulated_conv2d",
+        {"8d5ca02f9bd8fd86": "stylegan3", "8afca75c1a57be1d": PLAIN},
+        generator.convolution,
+        is_entry=True,
+    ),
+    Method(
+        "SynthesisInput.forward",
+        {"b811415de7b240fc": "stylegan3", "df07fbb67bb6e0bf": PLAIN},
+        generator.fourier_features,
+        tensors={
+            "weight": ("outputs", "channels"),
+            "transform": (3, 3),
+            "freqs": ("channels", 2),
+            "phases": ("channels",),
+        },
+        is_entry=True,
+    ),
+    Method(
+        "SynthesisLayer.forward",
+        {"5a654b338df764fc": "stylegan3", "23985b843ab26c0c": PLAIN},
+        generator.layer,
+        tensors={
+            "weight": ("out_channels", "in_channels", "conv_kernel", "conv_kernel"),
+            "bias": ("out_channels",),
+            "magnitude_ema": (),
+            "up_filter": Unshaped.FILTER,
+            "down_filter": Unshaped.FILTER,
+        },
+        is_entry=True,
+        averages=_magnitudes,
+    ),
+    Method(
+        "SynthesisNetwork.forward",
+        {"d65527134194adff": "stylegan3", "9776394250ebc902": "StyleGAN-Human", "f5be070c44a23d39": PLAIN},
+        is_entry=True,
+        is_chain=True,
+        pool=Pool.MAIN,
+        averages=_magnitudes,
+        uses_float16=uses_float16,
+        weight_switch=gradfix.WITH_WEIGHTS_PER_IMAGE,
+    ),
+    Method("filtered_lrelu", {"466b453beac07347": "stylegan3", "2207c3a0add7b85a": PLAIN}, is_op=True),
+]
+FAMILY = Family(METHODS)

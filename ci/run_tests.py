@@ -14,7 +14,7 @@ from pathlib import Path
 import entry  # noqa: F401
 
 from buildsys import ROOT, version
-from ci import environments, matrix, wheels
+from ci import coverage_check, environments, matrix, wheels
 from fusedops.toolchain import cache, targets
 from fusedops.toolchain.commands import run, step
 from fusedops.toolchain.lines import LINES
@@ -59,7 +59,7 @@ def _overlay(environment: Path) -> None:
         shutil.copyfile(ROOT / installed.relative_to(site), installed)
 
 
-def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool) -> None:
+def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool, is_whole: bool) -> None:
     borrow = [environments.test_tools(name), *([environments.tools()] if name == "current" else [])]
     versions = matrix.DATA["environments"][name]
     title = f"Testing {wheel.name} on Python {versions['python']} with torch {versions['torch']}"
@@ -74,7 +74,12 @@ def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool)
         if "libraries" in versions and platform.machine() == "x86_64":  # The old releases have no other wheels.
             pythons = map(environments.python_of, environments.old_libraries())
             variables["FUSEDOPS_TEST_OLD_PYTHONS"] = os.pathsep.join(map(str, pythons))
+        # Only the newest Python measures coverage at next to no cost.
+        report = Path(elsewhere.name, "coverage.json") if is_whole and name == "newest" else None
+        command += coverage_check.pytest_arguments(report) if report else []
         run(environments.python_of(environment), *command, cwd=Path(elsewhere.name), env=variables)
+        if report:
+            coverage_check.check(report)
 
 
 def _with_absolute_paths(arguments: list[str]) -> list[str]:
@@ -95,7 +100,13 @@ def main() -> None:
     options, pytest_arguments = parser.parse_known_args()
     wheel = wheels.named(options.wheel) if options.wheel else _current_wheel(options.arch)
     for name in options.on:
-        _test(wheel, name, _with_absolute_paths(pytest_arguments), is_current=options.wheel is None)
+        _test(
+            wheel,
+            name,
+            _with_absolute_paths(pytest_arguments),
+            options.wheel is None,
+            is_whole=not pytest_arguments and sys.platform == "linux",
+        )
 
 
 if __name__ == "__main__":

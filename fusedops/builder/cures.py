@@ -1,6 +1,6 @@
 """What the builder does about each thing that stands in a build's way.
 
-To add a cure: add its row here and in docs/builder.md, and call `use` with its name where it acts.
+docs/extending.md says how to add one.
 """
 
 from __future__ import annotations

@@ -34,9 +34,8 @@ def _may_make_layers(value: object) -> bool:
 
 def _entries(kind: type, names: dict[str, Any]) -> Iterator[tuple[FunctionType, list[Any]]]:
     """What the drop-in would try to wrap, each with the classes of its layers."""
-    entry_names = {row.name for row in catalogue.load().methods.values() if row.is_entry}
     for name in recognition.candidates(kind, names):
-        if f"{kind.__name__}.{name}" in entry_names:
+        if f"{kind.__name__}.{name}" in catalogue.load().entries:
             yield vars(kind)[name], _layers_within(kind)
     for name in catalogue.load().entry_functions:
         if isinstance(names.get(name), FunctionType):

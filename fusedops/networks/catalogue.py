@@ -21,7 +21,8 @@ class Catalogue:
                 self.methods.update({(row.name, digest): labelled for digest in row.versions})
         rows = [row for family in self.families.values() for row in family.methods]
         self.names = {row.name for row in rows}
-        self.entry_functions = {row.name for row in rows if row.is_entry and "." not in row.name}
+        self.entries = {row.name for row in rows if row.is_entry}
+        self.entry_functions = {name for name in self.entries if "." not in name}
         self.decorators = {name for family in self.families.values() for name in family.decorators}
 
 

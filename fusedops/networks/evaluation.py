@@ -19,25 +19,26 @@ from fusedops.ops.replay import at_each_launch
 Gradients = List[Optional[Tensor]]  # For the inputs that a path's last level wants.
 
 
+def _namespace(plan: Plan) -> dict[str, Any]:
+    switch = plan.method.weight_switch
+    return {} if switch is None else switch.namespace(plan.function)
+
+
 def repository_switches(plan: Plan) -> dict[str, bool]:
     """The present values of the method's WeightSwitch and its companions."""
-    switch = plan.method.weight_switch
-    if switch is None:
-        return {}
-    names = switch.namespace(plan.function)
-    return {name: names[name] for name in (switch.name, *switch.companions) if name in names}
+    names, switch = _namespace(plan), plan.method.weight_switch
+    return {name: names[name] for name in (switch.name, *switch.companions) if name in names} if switch else {}
 
 
 def is_weight_switch_on(plan: Plan) -> bool:
     switch = plan.method.weight_switch
-    return switch is not None and bool(switch.namespace(plan.function).get(switch.name))
+    return switch is not None and bool(_namespace(plan).get(switch.name))
 
 
 @contextlib.contextmanager
 def switches_set(plan: Plan, wanted: dict[str, bool]) -> Iterator[None]:
     """Only those that differ are written, since other threads share them."""
-    switch = plan.method.weight_switch
-    names = {} if switch is None else switch.namespace(plan.function)
+    names = _namespace(plan)
     before = {name: names[name] for name, value in wanted.items() if names.get(name, value) != value}
     names.update({name: wanted[name] for name in before})
     try:

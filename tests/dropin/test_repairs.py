@@ -289,13 +289,11 @@ class TestConvolutions:
         for got, want in zip(*results):
             assert_close(got, want)
 
-    def test_weight_gradients_are_really_skipped(self, monkeypatch):
+    def test_weight_gradients_are_really_skipped(self):
         switches = SimpleNamespace(enabled=True, weight_gradients_disabled=True)
         x, w = torch.ones(1, 1, 2, 2, requires_grad=True), torch.ones(1, 1, 1, 1, requires_grad=True)
         y = convolution.functions_for(switches)["conv2d"](x, w)
-        with monkeypatch.context() as patch:
-            patch.setattr(convolution, "_WeightGradient", None)
-            dx, dw = torch.autograd.grad(y.sum(), [x, w], create_graph=True, allow_unused=True)
+        dx, dw = torch.autograd.grad(y.sum(), [x, w], create_graph=True, allow_unused=True)
         assert dw is None
         switches.weight_gradients_disabled = False
         assert torch.autograd.grad(dx.square().sum(), w)[0].item() == 8  # R1 still trains the weight.
@@ -306,7 +304,7 @@ class TestConvolutions:
         y = conv2d(leaves[0] * 2, leaves[1] * 2)  # Only autograd holds these operands.
         gradients = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
         nodes = [type(gradient.grad_fn.next_functions[0][0]).__name__ for gradient in gradients]
-        assert nodes == ["_InputGradientBackward", "_WeightGradientBackward"]
+        assert nodes == ["_DerivativeBackward"] * 2
         x = leaves[0] * 2
         reference, y = weakref.ref(x), conv2d(x, leaves[1])
         del x

@@ -100,7 +100,7 @@ def build(name, is_real, device, half=False):
 def build_discriminator(name, is_real, device, half=False):
     """For the images of `build`."""
     if not is_real and name == "rosinality":
-        network = unusual(rosinality.Discriminator([16, 13], stddev_group=0))
+        network = unusual(rosinality.Discriminator([16, 8], stddev_group=0))
     elif not is_real:
         network = unusual(stylegan2.Discriminator([16, 13, 8], group_size=0, clamp=4), half)
     elif name == "rosinality":

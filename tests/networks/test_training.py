@@ -2,6 +2,7 @@
 
 import gc
 import random
+import statistics
 import weakref
 
 import pytest
@@ -70,21 +71,21 @@ def test_it_can_be_switched_off(gans, launches, monkeypatch):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_mixed_precision_is_as_accurate_as_the_authors(mixed, phase):
-    """In a network this small, the few activations that change sides by chance make the error vary tenfold between
-    batches. So the layers here have no kinks. benchmarks/training.py measures whole networks as they are."""
-    plain, fast, data = mixed
-    for module in (part for network in (*plain, *fast) for part in network.modules()):
-        straight = {"activation": "linear", "conv_clamp": None}
-        vars(module).update({name: value for name, value in straight.items() if hasattr(module, name)})
-    count = {"path length": 1, "generator": 3}.get(phase, 8)  # Fewer where the CPU is slow.
-    batches = [[torch.randn_like(t) for t in data] for _ in range(count)]
-
-    def gradients(networks, **options):
-        return torch.cat([gradients_of(phase, *networks, *batch, **options) for batch in batches])
-
-    want = gradients(plain, force_fp32=True)
-    assert 0 < difference(gradients(fast), want) <= 1.5 * difference(gradients(plain), want)
+@pytest.mark.usefixtures("mixed")
+def test_mixed_precision_is_as_accurate_as_the_authors(gans, phase):
+    """In a network this small, the few activations that change sides by chance make either side's error vary tenfold.
+    So the layers have no kinks where that can be set, and the median of several networks counts.
+    benchmarks/training.py measures whole networks as they are."""
+    ratios = []
+    for _ in range(9):
+        plain, fast, data = gans(half=True, batch=2)
+        for module in (part for network in (*plain, *fast) for part in network.modules()):
+            straight = {"activation": "linear", "conv_clamp": None}
+            vars(module).update({name: value for name, value in straight.items() if hasattr(module, name)})
+        want = gradients_of(phase, *plain, *data, force_fp32=True)
+        ours, theirs = (difference(gradients_of(phase, *networks, *data), want) for networks in (fast, plain))
+        ratios.append(ours / theirs)
+    assert 0 < statistics.median(ratios) <= 1.5
 
 
 def test_only_a_mixed_network_without_tf32_splits_its_products(mixed, monkeypatch, forget):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fusedops._settings import as_written as as_written
     from fusedops.dropin import activate as activate
     from fusedops.dropin.acceleration import accelerate as accelerate
+    from fusedops.dropin.acceleration import explain as explain
     from fusedops.ops.bias_act import bias_act as bias_act
     from fusedops.ops.bias_act import fused_leaky_relu as fused_leaky_relu
     from fusedops.ops.conv2d_resample import conv2d_resample as conv2d_resample
@@ -37,6 +38,7 @@ _HOMES = {
     "bias_act": "ops.bias_act",
     "conv2d_resample": "ops.conv2d_resample",
     "downsample2d": "ops.filters",
+    "explain": "dropin.acceleration",
     "filter2d": "ops.filters",
     "filtered_lrelu": "ops.filtered_lrelu",
     "fused_leaky_relu": "ops.bias_act",

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, TypeVar
 
-    Network = TypeVar("Network")
+    from torch import nn
+
+    Network = TypeVar("Network", bound=nn.Module)
 
 _watching = False
 
@@ -63,15 +65,27 @@ def watch_classes(torch: ModuleType) -> None:
         imports.attempt("accelerating networks", _consider, kind)
 
 
+def _check_is_module(network: object, caller: str) -> None:
+    import torch
+
+    if not isinstance(network, torch.nn.Module):
+        raise TypeError(f"{caller} needs a torch.nn.Module, got {type(network).__name__}. Pass the generator itself.")
+
+
+def explain(network: nn.Module) -> None:
+    """Print which parts of the network are fused, replayed or run as written, and why, as of their latest calls."""
+    from fusedops.networks import explaining
+
+    _check_is_module(network, "explain")
+    print(explaining.explanation(network))
+
+
 def accelerate(network: Network) -> Network:
     """Run the known methods of this network in fused form. Returns the network.
 
     It needs no drop-in. The network's own state is not touched, so a copy of it has to be accelerated too.
     """
-    import torch
-
-    if not isinstance(network, torch.nn.Module):
-        raise TypeError(f"accelerate needs a torch.nn.Module, got {type(network).__name__}. Pass the generator itself.")
+    _check_is_module(network, "accelerate")
     _settings.check_switches()
     if _settings.ACCELERATE.is_on():
         from fusedops.networks import patching, state

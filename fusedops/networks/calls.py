@@ -1,4 +1,4 @@
-"""Runs one planned call by the quickest route that is trusted: as a graph, fused, or else as written."""
+"""Runs one planned call by the quickest route that is trusted: as a graph, from a tape, fused, or else as written."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.graphs import policy, slots
-from fusedops.networks import checks, evaluation, replays, training
+from fusedops.networks import checks, evaluation, repeats, replays, training
 from fusedops.networks.blueprints import Unusual
 from fusedops.networks.checks import Route
 from fusedops.networks.draws import Draws
 from fusedops.networks.plans import Level, Path, Plan
 from fusedops.networks.state import learned
 from fusedops.networks.steps import AsWritten
+
+_LEAST_WITHOUT_A_TAPE = 1 << 24  # Elements. With fewer, a layer's Python takes longer than fusing saves the GPU.
 
 
 def _paths_to_check(plan: Plan) -> tuple[Path, ...]:
@@ -36,6 +38,7 @@ def _replayed(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
         raise slots.NoGraph
     if not graphs.exist():
         graphs.capture()
+    plan.is_replayed = True
     if plan.is_one_node:
         return training.call(plan, inputs, draws, graphs)
     return plan.end(graphs.forward(inputs, draws), inputs)
@@ -44,13 +47,22 @@ def _replayed(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
 def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
     if plan.function in learned.distrusted:
         return AsWritten("it has failed a check")
-    ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
-    if not checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours):
+    plan.is_replayed, has_tape = False, repeats.can_repeat(plan, inputs)
+    if has_tape:
+        is_trusted = checks.allow(plan, inputs, Route.TAPE, ((),), functools.partial(repeats.evaluate, plan))
+    else:
+        ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
+        is_trusted = checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours)
+    if not is_trusted:
         return AsWritten("it has passed no check")
     if plan.method.is_chain and max(plan.similar.needs.values(), default=policy.LITTLE) >= policy.LITTLE:
         slots.make_room(plan.device)
     if plan.is_one_node:
         return training.call(plan, inputs, draws, None)
+    if has_tape:
+        return repeats.repeat(plan, inputs, draws)
+    if repeats.is_due(plan, inputs):
+        return repeats.record(plan, inputs, draws)
     with evaluation.measuring(plan, ()):
         result = plan.run(inputs, plan.mode(True, draws))
     plan.remember(result, draws)
@@ -61,6 +73,8 @@ def run(plan: Plan, inputs: list[Tensor]) -> Any:
     """The result, or `AsWritten` if nothing has been done."""
     if plan.obstacle:
         return AsWritten(plan.obstacle)
+    if plan.why_no_tape and not plan.method.pool and inputs[0].numel() < _LEAST_WITHOUT_A_TAPE:
+        return AsWritten(f"so small a call gains only from a tape, and {plan.why_no_tape}")
     if plan.is_paused():
         return AsWritten("such a call has lately had to be computed again as written")
     if plan.needs_grad and any(map(Tensor.is_inference, inputs)):

@@ -22,6 +22,7 @@ class Catalogue:
         rows = [row for family in self.families.values() for row in family.methods]
         self.names = {row.name for row in rows}
         self.entries = {row.name for row in rows if row.is_entry}
+        self.chains = {row.name for row in rows if row.is_chain}
         self.entry_functions = {name for name in self.entries if "." not in name}
         self.decorators = {name for family in self.families.values() for name in family.decorators}
 

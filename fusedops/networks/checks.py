@@ -44,6 +44,7 @@ _ORDERS = ("its result", "a gradient", "a second derivative")
 
 class Route(enum.Enum):
     FUSED = "fused form"
+    TAPE = "tape"
     GRAPH = "CUDA graph"
 
 
@@ -208,7 +209,7 @@ def allow(
 
     check, start = _Check(plan, inputs, ours), time.monotonic()
     try:
-        if route is Route.FUSED:
+        if route is not Route.GRAPH:
             check.make_room()
         difference = check.difference(paths, is_ours_first)
     except _Inconclusive as reason:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from types import FunctionType
 from typing import Iterator, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from fusedops.ops.training.convolution import Rules
 class Mode(NamedTuple):
     is_fused: bool  # Otherwise the author's code runs throughout.
     draws: Draws
+    # For the author's methods that have a step, why it has declined, or None if it has run.
+    verdicts: dict[FunctionType, str | None]
     needs_grad: bool = False
     rules: Rules = Rules()
 

@@ -12,16 +12,20 @@ import threading
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedops._compat import is_dynamo_tracing
 from fusedops.graphs import slots
 from fusedops.graphs.nested import tensors_in
-from fusedops.networks import calls, catalogue, definitions, log, modes, plans, recognition, surroundings
+from fusedops.networks import calls, catalogue, definitions, explaining, log, modes, plans, recognition, surroundings
 from fusedops.networks.methods import Method
+from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
 from fusedops.networks.steps import AsWritten
 from fusedops.ops.routes import needs_gradient
+
+_DECLINES_BEFORE_RESTING, _CALLS_FOR_EACH_LOOK = 64, 31  # A prime, so that every layer gets its turn.
 
 
 class _Thread(threading.local):
@@ -38,22 +42,55 @@ class _Entry:
         self._function, self._method = function, method
         self._bare: FunctionType = definitions.unwrapped(function)  # Without the author's decorator.
         self._is_method = "." in method.name
+        self._announced: set[bool] = set()  # Whether it was accelerated then.
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         # Dynamo may have skipped `wrapper` and be tracing this function.
         if is_dynamo_tracing() or _thread.is_distrusting:
             return self._function(*arguments, **options)
-        if modes.outer() is not None and not self._is_method:
+        if not self._is_method and modes.outer() is not None:
             return plans.step_or_function(self._function, arguments, options)
-        if not self._is_in_scope(arguments, options):
+        if not self._is_in_scope(arguments, options) or self._is_resting():
             return self._function(*arguments, **options)
-        obstacle = self._obstacle(arguments, options)
+        switch = recognition.switched_off(self._method.is_for_training)
+        obstacle = switch or self._obstacle(arguments, options)
         if obstacle:
-            log.note(self._bare, f"runs as written: {obstacle}")
-            return self._function(*arguments, **options)
-        if self._method.entry is not None:
-            return self._method.entry(self._function, self._accelerated, *arguments, **options)
-        return self._accelerated(*arguments, **options)
+            self._note(arguments, AsWritten(obstacle), is_switched_off=bool(switch))
+            result = self._function(*arguments, **options)
+        elif self._method.entry is not None:
+            result = self._method.entry(self._function, self._accelerated, *arguments, **options)
+        else:
+            result = self._accelerated(*arguments, **options)
+        if self._method.is_chain and not switch:
+            self._announce(arguments[0])
+        return result
+
+    def _is_resting(self) -> bool:
+        """Looking at each call of a layer that is never accelerated would slow its network by a few percent."""
+        key = self, torch.is_grad_enabled()
+        declines = learned.declines.get(key, 0)
+        if declines < _DECLINES_BEFORE_RESTING or declines % _CALLS_FOR_EACH_LOOK == 0:
+            return False
+        learned.declines[key] = declines + 1
+        return True
+
+    def _note(self, arguments: tuple[Any, ...], outcome: Plan | AsWritten, is_switched_off: bool = False) -> None:
+        if self._is_method:
+            learned.outcomes[arguments[0]] = outcome
+        if isinstance(outcome, Plan):
+            learned.declines[self, torch.is_grad_enabled()] = 0
+            log.note(self._bare, "is accelerated")
+            return
+        if not (is_switched_off or self._method.pool):
+            learned.declines[self, torch.is_grad_enabled()] += 1
+        log.note(self._bare, f"runs as written: {outcome.reason}")
+
+    def _announce(self, network: nn.Module) -> None:
+        """Again if a first call, such as one on the CPU, turns out not to be typical."""
+        is_accelerated = isinstance(learned.outcomes.get(network), Plan)
+        if is_accelerated not in self._announced and True not in self._announced:
+            self._announced.add(is_accelerated)
+            explaining.announce(network)
 
     def _is_in_scope(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """A method belongs to its module, and a function to any parameter among its arguments."""
@@ -64,9 +101,6 @@ class _Entry:
         return scope.is_everything or id(arguments[0]) in scope.included
 
     def _obstacle(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-        reason = recognition.switched_off(self._method.is_for_training)
-        if reason:
-            return reason
         tensors = tensors_in((arguments, options))
         if not tensors or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
             return "its inputs are not plain tensors"
@@ -86,14 +120,17 @@ class _Entry:
             obstacle = recognition.switched_off(is_training=True) or surroundings.obstacle(inputs[:1], needs_grad=True)
             if obstacle:
                 return AsWritten(obstacle)
-        return calls.run(plan, inputs)
+        with surroundings.on_device(plan.device):
+            result = calls.run(plan, inputs)
+        if not isinstance(result, AsWritten):
+            self._note(arguments, plan)
+        return result
 
     def _accelerated(self, *arguments: Any, **options: Any) -> Any:
         result = self._planned(arguments, options)
         if not isinstance(result, AsWritten):
-            log.note(self._bare, "is accelerated")
             return result
-        log.note(self._bare, f"runs as written: {result.reason}")
+        self._note(arguments, result)
         if self._method.is_chain:
             slots.make_room(tensors_in((arguments, options))[0].device)
         _thread.is_distrusting = self._bare in learned.distrusted
@@ -112,6 +149,8 @@ def _wrap(owner: object, name: str) -> None:
     _, _, method, reason = definitions.identity_of(bare)
     if method is None:
         log.note(bare, f"runs as written: {reason}")
+        if bare.__qualname__ in catalogue.load().chains:
+            explaining.announce_first_call(owner)
         return
     if method.on_discovery and scope.is_everything:
         method.on_discovery()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import inspect
 from types import FunctionType
-from typing import Any, Hashable, Iterator, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Hashable, Iterator, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,9 @@ from fusedops.networks.steps import AsWritten
 from fusedops.networks.twins import Blueprint, Twin
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training.convolution import Rules
+
+if TYPE_CHECKING:
+    from fusedops.ops.tapes import Tape
 
 NOT_A_WHOLE_NETWORK = "it needs a gradient, and is not a whole network"
 _FIRST_PAUSE = 8
@@ -78,6 +81,7 @@ class Plan:
         self.function, self.method = function, method
         self.callees, self.device = signature.callees, inputs[0].device
         self.switches = signatures.switches(self.device)
+        self.strides = [tensor.stride() for tensor in inputs]
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.requires_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
         self.needs_grad = any(self.requires_grad)
@@ -103,6 +107,14 @@ class Plan:
         self.result_like: tuple[torch.Size, torch.dtype] | None = None  # Of its first tensor.
         self.paths: list[Path] = []  # The derivatives that the program has taken.
         self.reached: dict[Path, list[int]] = {}  # The inputs on which the result, or a derivative, depends.
+        self.fused_calls = 0
+        self.tape: Tape | None = None
+        self.why_no_tape: str | None = None
+        self.is_replayed = False  # The latest call was.
+        self.why_no_graph = (
+            "it has not been repeated often enough" if self.pool else "a graph cannot take its arguments"
+        )
+        self._verdicts: dict[FunctionType, str | None] = {}
         self._pause, self._calls_to_skip = _FIRST_PAUSE, 0
 
     def _check_inputs(self, given: Given, inputs: list[Tensor]) -> None:
@@ -148,11 +160,20 @@ class Plan:
         is_trained = any(self.requires_grad[self.count :])
         return Pool.MAIN if self.method.pool is Pool.FROZEN_DISCRIMINATOR and is_trained else self.method.pool
 
+    @property
+    def declined(self) -> dict[FunctionType, str]:
+        """The methods within it whose steps have left them as written, and why."""
+        return {function: reason for function, reason in self._verdicts.items() if reason}
+
+    @property
+    def has_fused_step(self) -> bool:
+        return not self._verdicts or None in self._verdicts.values()
+
     def wants_weights(self, level: Level) -> bool:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
 
     def mode(self, is_fused: bool, draws: Draws) -> modes.Mode:
-        return modes.Mode(is_fused, draws, self.needs_grad, Rules(self.use_3xtf32))
+        return modes.Mode(is_fused, draws, self._verdicts, self.needs_grad, Rules(self.use_3xtf32))
 
     def begin(self, inputs: Sequence[Tensor], mode: modes.Mode) -> Any:
         """The part of the call that a graph can replay."""

@@ -66,18 +66,18 @@ def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> calle
     """For a method, `kinds` has the class of its module and then those of the modules within that."""
     identity = definitions.identity_of(function)
     if identity.method is None:
-        return AsWritten(identity.reason)
+        return AsWritten(identity.reason, function)
     if kinds and not method_of_layer(function, kinds[0]):
         return AsWritten(f"{kinds[0].__name__} has a property, or a method of its own, for reading its attributes")
     authors = [function]
     for kind in dict.fromkeys(kinds[1:]):
         forward: Any = kind.forward
         if not method_of_layer(forward, kind):
-            return AsWritten(f"its layer {kind.__name__} is unknown")
+            return AsWritten(f"its layer {kind.__name__} is unknown", definitions.unwrapped(forward))
         if forward not in _OF_TORCH:
             authors.append(forward)
     called = callees.of(tuple(authors))
-    return AsWritten(called.obstacle) if called.obstacle else called
+    return AsWritten(called.obstacle, called.culprit) if called.obstacle else called
 
 
 _HOOKS = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]

@@ -32,7 +32,12 @@ def _like(tensor: Tensor) -> Input:
 
 
 def are_possible(plan: Plan) -> bool:
-    return plan.pool is not None and GRAPHS.is_on() and cuda.can_replay_on(plan.device)
+    if plan.pool is None:
+        return False
+    if not (GRAPHS.is_on() and cuda.can_replay_on(plan.device)):
+        plan.why_no_graph = f"graphs need torch 2.3, {GRAPHS.name} on, and no capture of the program's own"
+        return False
+    return True
 
 
 class Replays:
@@ -54,8 +59,10 @@ class Replays:
         capture, and has shown what the call draws and which derivatives follow."""
         plan = self._plan
         is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (MAX_BATCH,)
-        is_due = self._slot.count_call(self._key, is_bound_by_gpu) is State.DUE
-        return is_due and plan.draws is not None and bool(self.paths) and self._can_capture()
+        state = self._slot.count_call(self._key, is_bound_by_gpu)
+        if state is State.BOUND_BY_GPU:
+            plan.why_no_graph = f"a batch of more than {MAX_BATCH} keeps the GPU busy without one"
+        return state is State.DUE and plan.draws is not None and bool(self.paths) and self._can_capture()
 
     def capture(self) -> None:
         plan = self._plan
@@ -65,6 +72,7 @@ class Replays:
         failure = self._slot.capture(self._key, wanted, self._need(), plan.is_one_node, self._inputs[plan.count :])
         log.note(plan.function, f"has no CUDA graph: {failure}" if failure else "is replayed as a CUDA graph")
         if failure:
+            plan.why_no_graph = failure
             raise slots.NoGraph
 
     def forward(self, inputs: Sequence[Tensor], draws: Draws) -> Any:
@@ -98,6 +106,7 @@ class Replays:
     def _can_capture(self) -> bool:
         obstacle = self._slot.obstacle(self._key, self._need(), self._plan.is_one_node)
         if obstacle:
+            self._plan.why_no_graph = obstacle
             log.note(self._plan.function, f"has no CUDA graph: {obstacle}")
         return not obstacle
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from pathlib import Path
 from types import FunctionType
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from fusedops.networks.steps import AsWritten
     from fusedops.networks.training import Visit
 
-_MAX_ENTRIES = 256
+_MAX_ENTRIES = 1024
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -45,6 +46,9 @@ class Learned:
         self.plans: dict[Signature, Plan | AsWritten] = {}
         self.similars: dict[Hashable, Similar] = {}
         self.distrusted: set[FunctionType] = set()  # The authors' functions that have failed a check.
+        self.outcomes: weakref.WeakKeyDictionary[object, Plan | AsWritten] = weakref.WeakKeyDictionary()  # By module.
+        # By entry and grad mode, the calls since the last one that was accelerated.
+        self.declines: collections.Counter[tuple[object, bool]] = collections.Counter()
         self.budget = Budget()
         # By their ids. Unlike a WeakSet, this can be listed while another thread adds to it.
         self.awaiting_backward: weakref.WeakValueDictionary[int, Visit] = weakref.WeakValueDictionary()

@@ -14,8 +14,9 @@ from torch import Tensor
 class AsWritten:
     """Leaves a call to the author's code."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, reason: str, culprit: object = None) -> None:
+        """`culprit` is the function that differs, if one does."""
+        self.reason, self.culprit = reason, culprit
 
 
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import contextlib
+from typing import ContextManager, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops import _compat
 from fusedops.ops.routes import Way, route
+
+
+def on_device(device: torch.device) -> ContextManager[object]:
+    """Graphs and their streams belong to the current device, which a program with several GPUs may never set."""
+    is_elsewhere = device.type == "cuda" and device.index != _compat.current_device()
+    return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
 
 
 def obstacle(tensors: Sequence[Tensor], needs_grad: bool) -> str | None:

@@ -52,11 +52,13 @@ class Twin:
         if mode.is_fused and method.step is not None:
             result = method.step(self, *arguments, **options)
             if not isinstance(result, AsWritten):
+                mode.verdicts.setdefault(function, None)
                 if not self._is_in_chain:
                     return finish(result)
                 log.note(function, "is fused with its neighbours")
                 return result
             if method.label != SEQUENCE.label:
+                mode.verdicts[function] = result.reason
                 log.note(function, f"runs as written: {result.reason}")
         as_written = function if method.drawing is None else method.drawing(function, mode.draws)
         return finish(as_written(self, *finish(arguments), **options))

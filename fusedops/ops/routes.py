@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from typing import Any, Iterable, NamedTuple, Sequence
+import threading
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +31,23 @@ class Route(NamedTuple):
     way: Way
     reason: str = ""
     is_fallback: bool = False  # The tensor is on an NVIDIA GPU, so the user expects the kernel.
+
+
+class _Thread(threading.local):
+    ignores_modes = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def past_dispatch_modes() -> Iterator[None]:
+    """For the recorder of a tape, which is a dispatch mode that hears of launches in another way."""
+    _thread.ignores_modes = True
+    try:
+        yield
+    finally:
+        _thread.ignores_modes = False
 
 
 def tensors_among(arguments: Sequence[Any]) -> list[Tensor]:
@@ -71,7 +90,7 @@ def route(
         return Route(Way.STANDARD_OPS, "an export must run without fusedops, or this torch has no custom operators")
     is_watched = False
     if not in_operator:
-        has_mode = _compat.has_dispatch_mode()
+        has_mode = _compat.has_dispatch_mode() and not _thread.ignores_modes
         is_watched = bool(has_mode) or any(map(_compat.intercepts_ops, tensors))
         if _compat.is_transforming():
             return Route(Way.STANDARD_OPS, "a trace, torch.func or a forward-mode derivative needs each op's own rule")

@@ -1,5 +1,6 @@
 """Compiles the real kernel sources for the CPU against the stand-in in this folder, and routes CPU tensors to them."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -68,6 +69,10 @@ def build(csrc=CSRC):
     return library
 
 
+# The recorder of a tape must not take the stand-in's own ops for the program's.
+_unseen = getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
+
+
 def _extent(tensor):
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
@@ -105,7 +110,8 @@ class Machine:
         elif (
             fields[2] is not None and tensors[0] is not tensors[1]
         ):  # The output comes first. Poison shows what a kernel misses of it.
-            tensors[0].detach().fill_(float("nan"))
+            with _unseen():
+                tensors[0].detach().fill_(float("nan"))
         bounds = [address for tensor in tensors for address in _extent(tensor)]
         with self._lock:
             self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)

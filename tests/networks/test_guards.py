@@ -6,6 +6,7 @@ ci/coverage_check.py fails if a guard of the engine or of a step has no test. Th
 import copy
 import importlib
 import inspect
+import math
 import sys
 import types
 
@@ -121,6 +122,14 @@ def with_latents_returned(network):
         return [network([randn(2, 16).requires_grad_()], True) for _ in range(2)]
 
 
+def as_a_residual_network(network):
+    network.synthesis.b8.skip = (
+        stylegan2.Conv2dLayer(40, 21, 1, None, up=2, linear=True).to(DEVICE).requires_grad_(False)
+    )
+    network.synthesis.b8.is_last = True
+    return ordinary(network)
+
+
 def parameter(*shape):
     return lambda _: nn.Parameter(randn(*shape), requires_grad=False)
 
@@ -157,6 +166,7 @@ GENERATORS = {
         PART,
     ),
     "another size": ("stylegan3-t", after("synthesis.L1.in_size", [9, 9]), OTHER),
+    "a residual block": ("stylegan2", after("synthesis.b8.architecture", "resnet", as_a_residual_network), OTHER),
     "latents in float64": ("stylegan3-t", lambda G: G.synthesis.input(randn(2, 16).double()), OTHER),
     "latents in three dimensions": ("rosinality", lambda G: G([randn(2, 4, 16)], randomize_noise=False), OTHER),
     "a blur as activation": ("rosinality", after("conv1.activate", lambda _: rosinality.Upsample()), PART),
@@ -209,6 +219,16 @@ def test_a_product_within_an_unknown_layer(declines):
         return convolve(randn(2, 21, 4, 4).half(), network.synthesis.L1.weight, randn(2, 21))
 
     declines("stylegan3-r", families.build, program, "is accelerated", half=True)
+
+
+@pytest.mark.parametrize("name", ["stylegan2", "stylegan3-t"])
+def test_a_convolution_in_float64(declines, name, monkeypatch):
+    def program(network):
+        convolve = sys.modules[type(network.synthesis).__module__].modulated_conv2d
+        weight = families.layers(network)[0].weight
+        return convolve(randn(2, weight.shape[1], 4, 4).double(), weight, randn(2, weight.shape[1]))
+
+    declines(name, families.build, program, "is accelerated")
 
 
 def test_shared_weights_keep_path_length_fused(declines, monkeypatch):
@@ -281,7 +301,7 @@ def test_what_counts_as_the_authors_callee(tmp_path, monkeypatch):
     assert "it calls Own" in callees.Callees([module.method]).obstacle
     with found.restored():
         assert found.are_unchanged()
-    module.Own = type("Odd", (), {"__eq__": lambda *_: torch.ones(2)})()
+    module.sqrt, module.Own = math.sqrt, type("Odd", (), {"__eq__": lambda *_: torch.ones(2)})()
     assert not found.are_unchanged()
 
 

@@ -68,7 +68,7 @@ WRAPPED |= {"SynthesisLayer", "SynthesisBlock", "SynthesisNetwork"}
 def run(folder, way, source=SOURCE, **variables):
     (folder / "network.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
     door = () if way == "late" else RUN
-    result = python(*door, "-c", PROGRAM.format(way=WAYS[way]), cwd=folder, **variables)
+    result = python(*door, "-c", PROGRAM.format(way=WAYS[way]), cwd=folder, FUSEDOPS_QUIET="1", **variables)
     assert result.returncode == 0, result.stderr
     return set(json.loads(result.stdout)), [line for line in result.stderr.splitlines() if line.startswith("fusedops")]
 

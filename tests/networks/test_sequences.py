@@ -8,6 +8,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
+from fusedops.networks import repeats
 from tests.networks import actions, sides
 
 pytestmark = [pytest.mark.usefixtures("with_graphs"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -68,8 +69,12 @@ class Sequences(RuleBasedStateMachine):
         self.sides.work_in_another_thread(loss_of)
 
 
-@pytest.mark.parametrize("checks", ["0", "1"], ids=["unchecked", "checked"])
-def test_a_program_sees_the_same(gans, request, monkeypatch, checks):
+@pytest.mark.parametrize(
+    ("checks", "graphs"), [("0", "1"), ("1", "1"), ("0", "0")], ids=["unchecked", "checked", "tapes"]
+)
+def test_a_program_sees_the_same(gans, request, monkeypatch, checks, graphs):
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", graphs)
+    monkeypatch.setattr(repeats, "_CALLS_WITHOUT_A_GRAPH", 2)
     monkeypatch.setenv("FUSEDOPS_CHECKS", checks)
 
     def start():

@@ -88,7 +88,7 @@ class FusedLeakyReLU(nn.Module):
         self.bias, self.negative_slope, self.scale = nn.Parameter(torch.zeros(channels)), 0.2, math.sqrt(2)
 
     def forward(self, input: Tensor) -> Tensor:
-        return fused_leaky_relu(input, self.bias, self.negative_slope, self.scale)
+        return fused_leaky_relu(input, self.bias, negative_slope=self.negative_slope, scale=self.scale)
 
 
 class ConstantInput(nn.Module):

@@ -24,7 +24,11 @@ METHODS = [
         tensors={"weight": (1,)},
         drawing=generator.drawing_noise,
     ),
-    Method("FusedLeakyReLU.forward", {"f93cde19d5f60bf3": PLAIN}, tensors={"bias": ("channels",)}),
+    Method(
+        "FusedLeakyReLU.forward",
+        {"f93cde19d5f60bf3": "stylegan2-pytorch", "2ccf33c5b5e6ecc9": PLAIN},
+        tensors={"bias": ("channels",)},
+    ),
     Method(
         "ModulatedConv2d.forward",
         {"3f41701f6718ef6b": "stylegan2-pytorch", "f717140ec60783b7": "pixel2style2pixel", "84dba466ef81c31f": PLAIN},

@@ -1,0 +1,96 @@
+"""Calls that have no graph are repeated from tapes: layers within an unknown network, and networks beside a thread."""
+
+import threading
+
+import pytest
+import torch
+
+from fusedops.networks import calls, patching, repeats, twins
+from fusedops.networks.plans import Plan
+from fusedops.networks.state import learned
+from tests.networks.families import assert_same, draw, latents, layers
+
+pytestmark = pytest.mark.skipif(not repeats.ARE_SUPPORTED, reason="tapes need torch 2.1")
+
+
+@pytest.fixture
+def fork(pair, monkeypatch):
+    """The pair, whose network has a `forward` of its own."""
+    kind = next(base for base in type(getattr(pair[0], "synthesis", pair[0])).__mro__ if "forward" in vars(base))
+    method = kind.forward.__wrapped__
+    monkeypatch.setattr(kind, "forward", lambda self, *arguments, **options: method(self, *arguments, **options))  # noqa: PLW0108
+    return pair
+
+
+def assert_same_calls(plain, fast, count):
+    for seed in range(count):
+        z, images = latents(plain), []
+        for network in (plain, fast):
+            torch.manual_seed(seed)
+            images.append([draw(network, z, random=True), torch.rand(3, device=z.device)])
+            for parameter in network.parameters():
+                parameter.data = parameter.data * 0.99
+        assert_same(images[1][0], images[0][0])
+        assert torch.equal(images[1][1], images[0][1])
+
+
+def halved(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), device=tensor.device).copy_(tensor / 2)
+
+
+def without_steps(monkeypatch):
+    monkeypatch.setattr(twins.Twin, "__call__", lambda *_, **__: pytest.fail("this call has no tape"))
+
+
+@pytest.mark.parametrize("checks", "01")
+def test_the_layers_of_a_fork(fork, monkeypatch, checks):
+    monkeypatch.setenv("FUSEDOPS_CHECKS", checks)
+    assert_same_calls(*fork, 5)
+    without_steps(monkeypatch)
+    assert_same_calls(*fork, 2)
+
+
+@pytest.mark.usefixtures("with_graphs", "checked")
+def test_a_network_beside_another_thread(pair, monkeypatch):
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        assert_same_calls(*pair, 5)
+        without_steps(monkeypatch)
+        assert_same_calls(*pair, 2)
+    finally:
+        done.set()
+
+
+@pytest.mark.usefixtures("checked")
+def test_a_wrong_tape_is_caught(fork, monkeypatch):
+    given = repeats._with_draws
+    assert_same_calls(*fork, 2)
+    monkeypatch.setattr(repeats, "_with_draws", lambda *each: [halved(tensor) for tensor in given(*each)])
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
+    with pytest.warns(RuntimeWarning, match="its tape gave"):
+        assert_same_calls(*fork, 2)
+    learned.distrusted.clear()
+
+
+def test_a_small_layer_without_a_tape_runs_as_written(fork, monkeypatch, launches):
+    monkeypatch.setattr(repeats.tapes, "_is_allocated_by_us", lambda: False)
+    assert_same_calls(*fork, 7)
+    assert "modulate" not in launches(draw, fork[1], latents(fork[1]), random=True)
+    monkeypatch.setattr(calls, "_LEAST_WITHOUT_A_TAPE", 0)
+    assert "modulate" in launches(draw, fork[1], latents(fork[1]), random=True)
+
+
+def test_a_layer_that_is_never_accelerated_is_seldom_looked_at(fork, monkeypatch):
+    plain, fast = fork
+    looks, obstacle = [], patching._Entry._obstacle
+    monkeypatch.setattr(patching, "_DECLINES_BEFORE_RESTING", 2)
+    monkeypatch.setattr(patching, "_CALLS_FOR_EACH_LOOK", 5)
+    monkeypatch.setattr(patching._Entry, "_obstacle", lambda entry, *given: looks.append(entry) or "a reason")
+    for _ in range(10):
+        draw(fast, latents(fast))
+    of_layers = [entry for entry in looks if entry._bare is type(layers(fast)[0]).forward.__wrapped__]
+    assert 0 < len(of_layers) <= 2 + 10 * len(layers(fast)) // 5
+    monkeypatch.setattr(patching._Entry, "_obstacle", obstacle)
+    assert_same_calls(plain, fast, 6)
+    assert any(isinstance(plan, Plan) and plan.tape and not plan.pool for plan in learned.plans.values())

@@ -8,6 +8,9 @@ from typing import Hashable, NamedTuple
 FIRST_CALLS_BEFORE_CAPTURE = 3
 MAX_RECORDINGS = 32  # In each pool.
 MEMORY_SHARE = 0.1  # Of what the process may have, for all of a device's pools. It is doubled by a backward pass.
+# In training the pools replace activations that the program would hold anyway. So on a small card the share is doubled
+# again, up to these bytes. With more, pools that lie idle have been seen to pass the author's peak.
+_MOST_FOR_TRAINING = 16 << 30
 LITTLE = 1 << 28  # Bytes that are not worth giving up graphs for.
 LEAST_SLAB = 1 << 25  # A call that needs fewer bytes reserves none in advance.
 _SLAB_SLACK = 1.2  # A pool may grow this much beyond its slab.
@@ -42,15 +45,16 @@ class Memory(NamedTuple):
 
     def obstacle(self, total: int) -> str | None:
         """Why the device's pools may not grow to `total`, if they may not."""
-        return "GPU memory is short" if self.available < 2 * self._share() * self.allowed else self.excess(total)
+        is_short = self.available < 2 * max(total, MEMORY_SHARE * self.allowed)
+        return self.excess(total) or ("GPU memory is short" if is_short else None)
 
     def excess(self, total: int) -> str | None:
-        if total <= self._share() * self.allowed:
+        bound = MEMORY_SHARE * self.allowed
+        if self.is_training:
+            bound = max(2 * bound, min(4 * bound, _MOST_FOR_TRAINING))
+        if total <= bound:
             return None
-        return f"graphs would keep more than {self._share():.0%} of the GPU memory that the process may use"
-
-    def _share(self) -> float:
-        return 2 * MEMORY_SHARE if self.is_training else MEMORY_SHARE
+        return f"graphs would keep more than {bound / self.allowed:.0%} of the GPU memory that the process may use"
 
 
 class Layout(NamedTuple):

@@ -17,6 +17,7 @@ from fusedops._compat import TORCH_VERSION
 from fusedops._settings import why_not_accelerated
 from fusedops.networks import callees, catalogue, definitions, families
 from fusedops.networks.methods import Method
+from fusedops.networks.state import keep, learned
 from fusedops.networks.steps import AsWritten
 
 CONTAINER = Method("Module.forward", {}, label="torch.Module")
@@ -62,15 +63,40 @@ def method_of_layer(forward: Any, kind: type) -> Method | None:
     return method
 
 
+class Recognised:
+    """Lets the next call with the same classes skip most of the work, which a layer's call could not afford."""
+
+    def __init__(self, called: callees.Callees, kinds: Sequence[type[nn.Module]]) -> None:
+        self.callees, self._kinds = called, kinds
+        self._seen = self._present()
+
+    def _present(self) -> list[object]:
+        return [(kind.forward, kind.__mro__, *map(tuple, _authors_classes(kind.__mro__))) for kind in self._kinds]
+
+    def still_holds(self) -> bool:
+        return self._present() == self._seen and self.callees.are_unchanged()
+
+
 def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> callees.Callees | AsWritten:
     """For a method, `kinds` has the class of its module and then those of the modules within that."""
+    distinct = (*kinds[:1], *dict.fromkeys(kinds[1:]))
+    earlier = learned.recognised.get((function, distinct))
+    if earlier is not None and earlier.still_holds():
+        return earlier.callees
+    found = _recognise(function, distinct)
+    if not isinstance(found, AsWritten):
+        keep(learned.recognised, (function, distinct), Recognised(found, distinct))
+    return found
+
+
+def _recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> callees.Callees | AsWritten:
     identity = definitions.identity_of(function)
     if identity.method is None:
         return AsWritten(identity.reason, function)
     if kinds and not method_of_layer(function, kinds[0]):
         return AsWritten(f"{kinds[0].__name__} has a property, or a method of its own, for reading its attributes")
     authors = [function]
-    for kind in dict.fromkeys(kinds[1:]):
+    for kind in kinds[1:]:
         forward: Any = kind.forward
         if not method_of_layer(forward, kind):
             return AsWritten(f"its layer {kind.__name__} is unknown", definitions.unwrapped(forward))

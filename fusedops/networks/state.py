@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fusedops.networks.callees import Callees
     from fusedops.networks.definitions import Identity
     from fusedops.networks.plans import Plan, Similar
+    from fusedops.networks.recognition import Recognised
     from fusedops.networks.signatures import Signature
     from fusedops.networks.steps import AsWritten
     from fusedops.networks.training import Visit
@@ -43,6 +44,7 @@ class Learned:
     def forget(self) -> None:
         self.identities: weakref.WeakKeyDictionary[FunctionType, Identity] = weakref.WeakKeyDictionary()
         self.callees: dict[tuple[FunctionType, ...], Callees] = {}
+        self.recognised: dict[Hashable, Recognised] = {}
         self.plans: dict[Signature, Plan | AsWritten] = {}
         self.similars: dict[Hashable, Similar] = {}
         self.distrusted: set[FunctionType] = set()  # The authors' functions that have failed a check.

@@ -81,11 +81,17 @@ def test_what_becomes_of_a_pool(wanted, recordings, has_lost_weights, fate):
         (20, 2, False, None),
         (20, 3, False, "more than 10%"),
         (20, 3, True, None),
-        (20, 5, True, "more than 20%"),
+        (20, 9, True, None),
+        (24, 10, True, "more than 40%"),
         (4, 1, False, "short"),
-        (9, 1, True, "short"),
+        (9, 5, True, "short"),
     ],
 )
 def test_the_bound_on_a_card_of_24_gb(available, total, is_training, words):
     found = Memory(available * GB, 24 * GB, is_training).obstacle(total * GB)
     assert found is None if words is None else words in found
+
+
+def test_training_on_a_large_card_gets_a_fifth():
+    assert Memory(80 * GB, 80 * GB, True).obstacle(16 * GB) is None
+    assert "more than 20%" in Memory(80 * GB, 80 * GB, True).obstacle(17 * GB)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedops.graphs import cuda, policy, slots
-from fusedops.networks import blueprints, callees, checks, comparison, evaluation, modes, replays
+from fusedops.networks import blueprints, callees, checks, comparison, evaluation, modes, repeats, replays
 from fusedops.networks.families.shared import flow
 from fusedops.networks.state import learned
 from fusedops.ops import styled_act
@@ -154,6 +154,7 @@ def test_a_graph_that_goes_stale_is_caught_by_a_later_check(pair, caught, monkey
 
 
 def count_checks(monkeypatch, network, calls):
+    monkeypatch.setattr(repeats, "ARE_SUPPORTED", False)  # A tape has a schedule of its own.
     made, difference = [], checks._Check.difference
     monkeypatch.setattr(
         checks._Check, "difference", lambda check, *rest: made.append(check) or difference(check, *rest)

@@ -44,7 +44,7 @@ class Learned:
     def forget(self) -> None:
         self.identities: weakref.WeakKeyDictionary[FunctionType, Identity] = weakref.WeakKeyDictionary()
         self.callees: dict[tuple[FunctionType, ...], Callees] = {}
-        self.recognised: dict[Hashable, Recognised] = {}
+        self.recognised: dict[object, Recognised] = {}
         self.plans: dict[Signature, Plan | AsWritten] = {}
         self.similars: dict[Hashable, Similar] = {}
         self.distrusted: set[FunctionType] = set()  # The authors' functions that have failed a check.

@@ -276,6 +276,7 @@ class DiscriminatorBlock(nn.Module):
         super().__init__()
         self.in_channels, self.resolution = 0 if planes else inputs, resolution
         self.architecture, self.use_fp16, self.channels_last = "resnet", False, False
+        self.register_buffer("resample_filter", ops.binomial_filter())  # Unused, but in NVIDIA's state dicts.
         if planes:
             self.fromrgb = Conv2dLayer(planes, inputs, 1, clamp)
         self.conv0, self.conv1 = Conv2dLayer(inputs, inputs, 3, clamp), Conv2dLayer(inputs, outputs, 3, clamp, down=2)

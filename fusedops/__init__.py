@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusedops import nn as nn
     from fusedops import optim as optim
     from fusedops._settings import as_written as as_written
+    from fusedops.checkpoints.loading import load as load
     from fusedops.dropin import activate as activate
     from fusedops.dropin.acceleration import accelerate as accelerate
     from fusedops.dropin.acceleration import explain as explain
@@ -44,6 +45,7 @@ _HOMES = {
     "fused_leaky_relu": "ops.bias_act",
     "grid_sample": "ops.grid_sample",
     "layer_norm": "ops.layer_norm",
+    "load": "checkpoints.loading",
     "modulated_conv2d": "ops.modulated_conv2d",
     "rms_norm": "ops.layer_norm",
     "setup_filter": "ops.filters",

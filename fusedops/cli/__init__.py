@@ -16,6 +16,7 @@ _COMMANDS = {
     "install": "pip install, with a toolchain for any CUDA extension and with torch left as it is",
     "build": "build any repository's CUDA extensions into wheels, with no toolkit or root",
     "cache": "show the size of the builder's cache, or clear it",
+    "convert": "write a StyleGAN checkpoint as rosinality's .pt or as a state dict, with no TensorFlow",
     "scan": "say whether a checkout will run here: its extensions, imports and removed names",
     "doctor": "check this install, and say how to cure each fault",
     "bench": "time the ops against copy bandwidth, PyTorch and peers of your own",

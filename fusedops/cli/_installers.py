@@ -40,4 +40,6 @@ def run_and_advise(command: list[str], arguments: list[str]) -> int:
         words = ["install", *arguments] if arguments else ["run", "--build", *command[1:]]
         cure = " ".join(["fusedops", *map(shlex.quote, words)])
         print(f"fusedops: that build lacked torch or a CUDA toolkit. This brings both into it: {cure}", file=sys.stderr)
+        if os.path.isdir(os.path.join("apex", "multi_tensor_apply")):
+            print("fusedops: under `fusedops run`, `import apex` already works with nothing built.", file=sys.stderr)
     return process.returncode

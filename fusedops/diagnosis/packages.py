@@ -55,6 +55,12 @@ _SAME_NAMES = """
     tensorboardX tensorflow tensorflow_datasets tensorflow_gan tensorflow_hub termcolor timm torch torchaudio
     torchvision tqdm transformers trimesh wandb
 """.split()  # noqa: SIM905
+# What repositories call their own folders. A package of such a name on PyPI is not the one that they mean.
+_LOCAL_NAMES = """
+    base common config configs core criteria data dataset editing experiments helpers layers legacy lib libs losses
+    metrics misc model models modules network networks op ops options scripts src test tests tools torch_utils train
+    training util utils
+""".split()  # noqa: SIM905
 _OTHER_PLATFORMS = ("fcntl", "grp", "msvcrt", "pwd", "resource", "termios", "winreg", "_winapi")
 
 
@@ -73,6 +79,8 @@ def imported(nodes: list[ast.AST]) -> Iterator[tuple[str, int]]:
 def is_local(name: str, file: Path, root: Path) -> bool:
     """Whether a module of this name lies beside the file, or beside a folder above it in the checkout."""
     folders = [root / parent for parent in file.relative_to(root).parents]
+    above = [root.resolve(), *root.resolve().parents]  # `root` may be only a part of a repository.
+    folders += above[: next((count for count, folder in enumerate(above, 1) if (folder / ".git").exists()), 0)]
     return any(os.path.isdir(folder / name) or os.path.isfile(folder / f"{name}.py") for folder in folders)
 
 
@@ -83,5 +91,7 @@ def is_available(name: str) -> bool:
 
 def how_to_install(name: str) -> dict[str, object]:
     """A guess may be a stranger's package, since anyone can register a name."""
+    if name.startswith("_") or name.lower() in _LOCAL_NAMES:
+        return {"pip": None, "pip_is_guess": False}
     is_known = name in _PIP_NAMES or name in _SAME_NAMES
     return {"pip": _PIP_NAMES.get(name, name.replace("_", "-")), "pip_is_guess": not is_known}

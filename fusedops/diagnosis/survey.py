@@ -53,10 +53,10 @@ def survey(root: Path) -> dict[str, list[dict[str, Any]]]:
             report["removed_names"].append({"name": name, "repaired": repair in enabled, **place, **details})
             if repair:
                 needed.setdefault(repair, place)
-        for name, _, _, sign, _ in repairs.REPAIRS:
-            match = re.search(sign, text) if sign else None
+        for candidate in repairs.REPAIRS:
+            match = re.search(candidate.sign, text) if candidate.sign else None
             if match:
-                needed.setdefault(name, {"file": relative, "line": text.count("\n", 0, match.start()) + 1})
+                needed.setdefault(candidate.name, {"file": relative, "line": text.count("\n", 0, match.start()) + 1})
 
     if signed_files:
         from fusedops.diagnosis import networks  # It imports torch.

@@ -9,7 +9,7 @@ import os
 import sys
 
 from fusedops._settings import check_switches
-from fusedops.dropin import apex_finder, imports
+from fusedops.dropin import apex_finder, imports, pickles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -103,6 +103,7 @@ def install_hooks() -> None:
         imports.supply(name, _find_apex_module)
         imports.review(name, _rescue_apex_module)
     apex_finder.install()
+    pickles.install()
     imports.before("apex", _notice_apex)
     imports.after("apex.normalization.fused_layer_norm", _mend_apex_norms)
     imports.after("fairseq.optim.fused_adam", apex_finder.keep_fairseq_adam)

@@ -128,10 +128,23 @@ def _distributions(context: Any) -> list[Any]:
     return [distribution]
 
 
+def _fills_a_gap(name: str) -> bool:
+    """Today's real apex has dropped these three parts. No other finder has found this one."""
+    parent = name.rpartition(".")[0]
+    if not (is_on() and name in MODULES and name.split(".")[1] in ("amp", "fp16_utils", "parallel")):
+        return False
+    if parent != "apex":
+        return is_ours(getattr(sys.modules.get(parent), "__spec__", None))
+    folders = getattr(sys.modules.get("apex"), "__path__", ())
+    return any(os.path.isdir(os.path.join(folder, "multi_tensor_apply")) for folder in folders)
+
+
 class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("apex.") or not is_serving():
+        if not name.startswith("apex."):
             return None
+        if not is_serving():
+            return _spec(name) if _fills_a_gap(name) else None
         if name in MODULES:
             return _spec(name)
         if _is_probed():

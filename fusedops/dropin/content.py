@@ -67,15 +67,20 @@ def _imported_files(file: Path, code: bytes, roots: list[Path]) -> Iterator[Path
                     yield from map(Path, filter(os.path.isfile, [stem + ".py", os.path.join(stem, "__init__.py")]))
 
 
-def is_known_program(script: Path) -> bool:
-    """Whether the script, or a file of its own that it goes on to import, is known. Nothing is run."""
-    roots, files = [script.parent, Path.cwd()], [script]
+def program_files(script: str | Path) -> Iterator[tuple[Path, bytes]]:
+    """The script and the files of its own that it goes on to import, with their code. Nothing is run."""
+    roots, files = [Path(script).parent, Path.cwd()], [Path(script)]
     for file in itertools.islice(files, _MOST_FILES):
         code = _start_of(file)
-        if _DEFINITIONS.search(code) or (file != script and _holds_sources(file.parent)):
-            return True
+        yield file, code
         files += [found for found in dict.fromkeys(_imported_files(file, code, roots)) if found not in files]
-    return False
+
+
+def is_known_program(script: Path) -> bool:
+    return any(
+        _DEFINITIONS.search(code) or (file != script and _holds_sources(file.parent))
+        for file, code in program_files(script)
+    )
 
 
 def is_known_checkpoint(stream: BinaryIO) -> bool:

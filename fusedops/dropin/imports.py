@@ -127,6 +127,35 @@ def rescued(spec: ModuleSpec, fill: Callback) -> ModuleSpec:
     return spec
 
 
+class _ExplainingLoader(_PassingLoader):
+    def __init__(self, spec: ModuleSpec, sentence: str) -> None:
+        super().__init__(spec)
+        self._sentence = sentence
+
+    @transparent
+    def exec_module(self, module: ModuleType) -> None:
+        self._step_aside(module)
+        try:
+            self._loader.exec_module(module)
+        except Exception as error:
+            add_sentence(error, self._sentence)
+            raise
+
+
+def add_sentence(error: Exception, sentence: str) -> None:
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n{sentence}",)
+        if isinstance(error, ImportError):
+            error.msg = error.args[0]
+
+
+def explained(spec: ModuleSpec, sentence: str) -> ModuleSpec:
+    """What a reviewer returns for a module whose failure to import is to gain a sentence."""
+    if hasattr(spec.loader, "exec_module"):
+        spec.loader = _ExplainingLoader(spec, sentence)  # type: ignore[assignment]
+    return spec
+
+
 def not_found(name: str) -> ModuleNotFoundError:
     return ModuleNotFoundError(f"No module named {name!r}", name=name)
 

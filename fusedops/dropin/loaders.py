@@ -68,8 +68,7 @@ def _after_failed_build(error: Exception, name: str = "", sources: Any = (), *_:
         advice += " Or unset BASICSR_JIT: BasicSR's networks then use torchvision's deformable convolution."
         warn(f"{advice} Networks without that layer are not affected.")
         return _Unbuilt(name, f"{advice} The build said: {error}")
-    if len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]}\n{advice}",)
+    imports.add_sentence(error, advice)
     return None
 
 

@@ -20,10 +20,8 @@ _MISFIT = re.compile(r"undefined symbol|lib(torch|c10|cudart)\w*\.so[.\d]*: cann
 def _explain(error: Exception, file: str) -> None:
     from fusedops.prebuilt import binaries, owners
 
-    if len(error.args) == 1 and _MISFIT.search(f"{error} {error.__cause__}") and binaries.read(file).needs_torch:
-        error.args = (f"{error.args[0]}\nfusedops: {file} does not fit this torch. {owners.advice(file)}",)
-        if isinstance(error, ImportError):
-            error.msg = error.args[0]
+    if _MISFIT.search(f"{error} {error.__cause__}") and binaries.read(file).needs_torch:
+        imports.add_sentence(error, f"fusedops: {file} does not fit this torch. {owners.advice(file)}")
 
 
 def _warn_of_missing_code(torch: Any, files: list[str]) -> None:

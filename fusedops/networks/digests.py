@@ -10,14 +10,14 @@ from typing import Any
 _UNIMPORTANT = ("ctx", "kind", "type_comment", "annotation", "returns", "decorator_list")
 
 
-def _is_docstring(node: object) -> bool:
+def is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and type(node.value).__name__ in ("Str", "Constant")
 
 
 def _spelled(node: Any) -> str:
     """Like `ast.dump`, without what differs between versions of Python."""
     if isinstance(node, list):
-        return f"[{','.join(_spelled(item) for item in node if not _is_docstring(item))}]"
+        return f"[{','.join(_spelled(item) for item in node if not is_docstring(item))}]"
     if not isinstance(node, ast.AST):
         return repr(node)
     kind, fields = type(node).__name__, [(name, getattr(node, name, None)) for name in node._fields]

@@ -25,6 +25,8 @@ def calls_in(tree: ast.AST, also: Collection[str] = ()) -> list[ast.Call]:
                     functions.add(alias.asname or alias.name)
         elif isinstance(node, ast.alias) and node.name.endswith("cpp_extension") and node.asname:
             modules.add(node.asname)
+        elif isinstance(node, ast.Assign) and getattr(node.value, "attr", None) == "cpp_extension":
+            modules.update(getattr(target, "id", "") for target in node.targets)
 
     def is_loader(function: ast.expr) -> bool:
         if not isinstance(function, ast.Attribute):

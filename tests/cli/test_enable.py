@@ -37,7 +37,16 @@ def test_enable_and_disable(run):
     assert run("-c", LOADED) == ""
     for _ in range(2):
         assert "Enabled" in run("-m", "fusedops", "enable")
-    parts = ["", "._log", "._settings", "._wrapping", ".dropin", ".dropin.apex_finder", ".dropin.imports"]
+    parts = [
+        "",
+        "._log",
+        "._settings",
+        "._wrapping",
+        ".dropin",
+        ".dropin.apex_finder",
+        ".dropin.imports",
+        ".dropin.pickles",
+    ]
     assert run("-c", LOADED).split() == [f"fusedops{part}" for part in parts]
     for _ in range(2):
         assert "Disabled" in run("-m", "fusedops", "disable")

@@ -7,6 +7,7 @@ import pytest
 
 from fusedops import cli
 from fusedops.diagnosis import files
+from fusedops.diagnosis.survey import survey
 from tests import repositories
 from tests.helpers import needs_libraries, python
 
@@ -157,3 +158,9 @@ def test_a_closed_pipe_is_quiet(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_local_name_is_never_taken_for_a_package(tmp_path):
+    files = {".git/HEAD": "", "own_tools/a.py": "", "part/main.py": "import own_tools, utils, _plotly_utils"}
+    missing = survey(repositories.write(tmp_path, files) / "part")["missing_imports"]
+    assert [(entry["module"], entry["pip"]) for entry in missing] == [("_plotly_utils", None), ("utils", None)]

@@ -23,6 +23,7 @@ on_a_gpu = pytest.mark.parametrize("kernel_device", [pytest.param("gpu", marks=p
 def make_plain_ops_a_judge(monkeypatch):
     """They then use no kernel, and a slope and a gain that no step could have assumed."""
     monkeypatch.setattr(plain_ops, "IMPL", "ref")
+    monkeypatch.setattr(plain_ops, "FLOAT16_DEVICES", ("cpu", "cuda"))
     monkeypatch.setitem(plain_ops.activation_funcs, "lrelu", plain_ops.Activation(0.3, 1.25))
 
 

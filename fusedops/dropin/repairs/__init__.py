@@ -13,17 +13,17 @@ from typing import Any, Callable, NamedTuple
 
 from fusedops._settings import NO_REPAIRS, switched_off
 from fusedops.dropin import imports
-from fusedops.dropin.repairs import behaviour, checkout, checkpoints, removed, restoring
+from fusedops.dropin.repairs import behaviour, checkout, checkpoints, optional, png, removed, restoring
 
 
 class Repair(NamedTuple):
     name: str
-    modules: tuple[str, ...] = ()  # With none, the repair is a section of removed.txt.
+    modules: tuple[str, ...] = ()  # A section of removed.txt has only a name.
     apply: Callable[[Any], None] | None = None
     sign: str = ""  # A pattern in the Python of a program that runs into it, for `fusedops scan`.
-    in_checkout: bool = (
-        False  # `modules` are a checkout's own, by the last parts of their names. `apply` checks their content.
-    )
+    # `modules` are a checkout's own, by the last parts of their names. `apply` checks their content.
+    in_checkout: bool = False
+    when_known: Callable[[], None] | None = None  # For a repair of the whole process, and not of a module.
 
 
 # fmt: off
@@ -47,6 +47,12 @@ REPAIRS = (
     Repair("local-rank", ("argparse",), behaviour.accept_local_rank, r"--local_rank"),
     Repair("checkpoint-namespace", ("torch",), checkpoints.allow_namespace, r"""["']args["']: args\b"""),
     Repair("checkpoint-numbers", ("torch",), checkpoints.allow_numpy_numbers, r"""["']best_fid["']: """),
+    Repair("click-booleans", ("click.types",), behaviour.accept_integer_booleans, r"type=bool\b.*default=[01]\b"),
+    Repair("one-process", ("torch.distributed",), behaviour.accept_no_process_group),
+    Repair("timm-activations", ("timm.models.efficientnet",), behaviour.restore_act1, r"\.bn1, \w+\.act1\b"),
+    Repair("quick-png", ("PIL.PngImagePlugin",), png.save_quickly),
+    Repair("optional-packages", sign=optional.SIGN, when_known=optional.defer_failed_imports),
+    Repair("tensorflow-memory", when_known=behaviour.share_the_gpu),
     *map(Repair, dict.fromkeys(row.repair for row in removed.ROWS if row.now)),
 )
 # fmt: on
@@ -78,7 +84,7 @@ def content_is_known() -> bool:
 
 def start(known: bool = False) -> None:
     """Begin repairing. `known` says that the process has shown an extension, network or pickle that we know."""
-    is_first = not _started
+    is_first, is_newly_known = not _started, known and not content_is_known()
     _started.add(known)
     if is_first:
         repairs = enabled()
@@ -86,3 +92,6 @@ def start(known: bool = False) -> None:
         for repair in repairs:
             for module in repair.modules:
                 imports.after(module, functools.partial(_apply, repair))
+    for repair in enabled() if is_newly_known else ():
+        if repair.when_known:
+            imports.attempt(f"the repair {repair.name!r}", repair.when_known)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 from fusedops._wrapping import around
 from fusedops.dropin import repairs
+from fusedops.dropin.repairs import callers
 
 # Layers of the known networks, each with a member that tells it from another class of that name.
 _KNOWN_LAYERS = {
@@ -146,3 +147,47 @@ def share_buffers(module: Any) -> None:
     synchronise = getattr(getattr(module, "_sync_module_states", None), "__code__", None)
     if synchronise is not None and "broadcast_buffers" in synchronise.co_varnames:
         around(module.DistributedDataParallel, "__init__", _with_shared_buffers)
+
+
+def _with_booleans(original: Callable[..., Any], self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(self, bool(value) if type(value) is int and value in (0, 1) else value, *args, **kwargs)
+
+
+def accept_integer_booleans(types: Any) -> None:
+    """click used to take 0 and 1 as the default of a boolean option."""
+    around(types.BoolParamType, "convert", _with_booleans)
+
+
+def _among_one(distributed: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_alone = not distributed.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_alone and repairs.content_is_known() and not kwargs.get("async_op"):
+        frame = callers.caller()
+        if not (callers.is_library(frame) or callers.is_guarded(frame)):
+            return None
+    return original(*args, **kwargs)
+
+
+def accept_no_process_group(distributed: Any) -> None:
+    """Some forks make a process group only for several GPUs, and broadcast in any case. Alone, that does nothing."""
+    for name in ("barrier", "broadcast") if distributed.is_available() else ():
+        around(distributed, name, _among_one, distributed)
+
+
+def _with_act1(original: Callable[..., Any], self: Any, name: str) -> Any:
+    try:
+        return original(self, name)
+    except AttributeError:
+        if name != "act1" or callers.is_library(callers.caller()):
+            raise
+        return sys.modules["torch"].nn.Identity()
+
+
+def restore_act1(module: Any) -> None:
+    """timm's `bn1` now includes the stem's activation, so what used to follow it has nothing left to do."""
+    around(module.EfficientNet, "__getattr__", _with_act1)
+
+
+def share_the_gpu() -> None:
+    """TensorFlow and JAX would take nearly all its memory for a data loader or a metric. They read these lazily."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -25,7 +25,7 @@ def caller() -> FrameType:
     """The innermost frame that belongs neither to the import system nor to the drop-in."""
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
-        ("importlib", "_frozen_importlib", "fusedops.dropin")
+        ("importlib", "_frozen_importlib", "fusedops.dropin", "fusedops._wrapping")
     ):
         frame = frame.f_back
     return frame
@@ -79,9 +79,13 @@ def _guarded_lines_of(file: str) -> frozenset[int]:
         return frozenset()
 
 
+def is_guarded(frame: FrameType) -> bool:
+    """Whether the frame would catch an error. It reads the frame's file, and imports."""
+    return frame.f_lineno in _guarded_lines_of(frame.f_code.co_filename)
+
+
 def is_trying(frame: FrameType) -> bool:
-    """Whether this is a library that would catch the error. It reads the library's file, and imports."""
-    return is_library(frame) and frame.f_lineno in _guarded_lines_of(frame.f_code.co_filename)
+    return is_library(frame) and is_guarded(frame)
 
 
 def is_asking(frame: FrameType) -> bool:

@@ -27,6 +27,7 @@ activation_funcs = {
     "tanh": Activation(0, 1),
 }
 IMPL = "cuda"  # With "ref" the plain networks use none of our kernels, and so can judge them.
+FLOAT16_DEVICES = ("cuda",)  # Elsewhere the repositories compute in float32.
 enabled, weight_gradients_disabled = True, False  # As conv2d_gradfix's.
 
 
@@ -105,6 +106,10 @@ def demodulation(weights: Tensor, eps: float = 1e-8) -> Tensor:
 def modulated(weight: Tensor, styles: Tensor, demodulate: bool, eps: float = 1e-8) -> Tensor:
     weights = weight * styles[:, None, :, None, None]
     return weights * demodulation(weights, eps) if demodulate else weights
+
+
+def dtype_for(x: Tensor, wants_float16: bool) -> torch.dtype:
+    return torch.float16 if wants_float16 and x.device.type in FLOAT16_DEVICES else torch.float32
 
 
 def unit_rms(x: Tensor) -> Tensor:

@@ -210,7 +210,7 @@ class SynthesisBlock(nn.Module):
         update_emas: bool = False,
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+        dtype = ops.dtype_for(ws, self.use_fp16 and not force_fp32)
         options["fused_modconv"] = self.fused_modconv_default if fused_modconv is None else fused_modconv
         if x is None or not self.in_channels:
             y = self.conv1(torch.stack([self.const.to(dtype)] * len(ws)), ws[:, 0], **options)
@@ -283,7 +283,7 @@ class DiscriminatorBlock(nn.Module):
         self.skip = Conv2dLayer(inputs, outputs, 1, None, down=2, linear=True)
 
     def forward(self, x: Tensor | None, img: Tensor, force_fp32: bool = False) -> tuple[Tensor, None]:
-        dtype = torch.float16 if self.use_fp16 and not force_fp32 else torch.float32
+        dtype = ops.dtype_for(img if x is None else x, self.use_fp16 and not force_fp32)
         y = self.fromrgb(img.to(dtype).contiguous()) if x is None else x.to(dtype)
         return self.skip(y, gain=_HALF_POWER) + self.conv1(self.conv0(y), gain=_HALF_POWER), None
 

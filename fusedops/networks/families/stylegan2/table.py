@@ -79,7 +79,7 @@ METHODS = [
             "6d31aac62d382d43": "stylegan3",
             "00567c17472d2576": "stylegan2-ada-pytorch",
             "fb87a7539741c758": "PyTorch-StudioGAN",
-            "95b04d9c06dd438f": PLAIN,
+            "e22c3c98114b3771": PLAIN,
         },
         generator.block,
         tensors={"const": ("channels", "resolution", "resolution"), **_FILTER},
@@ -101,7 +101,7 @@ METHODS = [
     ),
     Method(
         "DiscriminatorBlock.forward",
-        {"2da925aaa7d14489": "stylegan3", "71d01201c25136fa": "stylegan2-ada-pytorch", "0ddcd18d66afc8b0": PLAIN},
+        {"2da925aaa7d14489": "stylegan3", "71d01201c25136fa": "stylegan2-ada-pytorch", "2453a2d329c5c7d4": PLAIN},
         discriminator.block,
         tensors=_FILTER,
         is_entry=True,

@@ -97,7 +97,7 @@ class SynthesisLayer(nn.Module):
         """It has no noise, so every `noise_mode` gives the same."""
         if update_emas:
             self.magnitude_ema.lerp_(x.detach().float().square().mean(), 1 - self.magnitude_ema_beta)
-        x = x.to(torch.float16 if self.use_fp16 and not force_fp32 else torch.float32)
+        x = x.to(ops.dtype_for(x, self.use_fp16 and not force_fp32))
         styles = self.affine(w) / math.sqrt(x.shape[1]) if self.is_torgb else self.affine(w)
         padding = int(self.weight.shape[-1]) - 1
         y = modulated_conv2d(x, self.weight, styles, not self.is_torgb, padding, self.magnitude_ema.rsqrt())

@@ -40,7 +40,7 @@ METHODS = [
     ),
     Method(
         "SynthesisLayer.forward",
-        {"5a654b338df764fc": "stylegan3", "23985b843ab26c0c": PLAIN},
+        {"5a654b338df764fc": "stylegan3", "2cd7e3706d0ced2e": PLAIN},
         generator.layer,
         tensors={
             "weight": ("out_channels", "in_channels", "conv_kernel", "conv_kernel"),

@@ -68,9 +68,11 @@ def test_a_broadcast_among_one(run):
         except (AssertionError, RuntimeError, ValueError):
             print("a probe fails")
         torch.distributed.broadcast(torch.ones(1), 0), torch.distributed.barrier()
-        print(torch.distributed.is_initialized())
+        gathered = [torch.zeros(1) for _ in range(torch.distributed.get_world_size())]
+        torch.distributed.all_gather(gathered, torch.ones(1), async_op=False)
+        print(torch.distributed.is_initialized(), gathered[torch.distributed.get_rank()].item())
     """
-    assert run(code).stdout == "a probe fails\nFalse\n"
+    assert run(code).stdout == "a probe fails\nFalse 1.0\n"
     assert run(code, is_known=False).stdout == "a probe fails\n"
 
 

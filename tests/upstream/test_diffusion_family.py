@@ -47,3 +47,24 @@ def test_denoising_diffusion_gan(checkout):
         repository.images(name, 32)
     output = repository.run("pytorch_fid/fid_score.py real generated")
     assert math.isfinite(float(re.search(r"FID: +(\S+)", output).group(1)))
+
+
+FAKE_CIFAR = """
+    from torchvision import datasets
+    datasets.CIFAR10 = lambda transform, **_: datasets.FakeData(64, (3, 32, 32), transform=transform)
+"""
+
+
+def test_cld_sgm_trains_resumes_and_samples_without_tensorflow(checkout):
+    repository = checkout("CLD-SGM", ("configargparse", "lmdb", "sklearn", "tensorboard", "tfrecord", "torchdiffeq"))
+    repository.needs_gpu()
+    command = "main.py -cc configs/default_cifar10.txt -sc configs/specific_cifar10.txt --root . --workdir run"
+    command += " --n_channels 32 --n_resblocks 1 --training_batch_size 8 --testing_batch_size 8 --sampling_batch_size 4"
+    command += " --sampling_method sscs --n_discrete_steps 4 --snapshot_freq 3"
+    local = {"NCCL_SOCKET_IFNAME": "lo"}
+    output = repository.run(f"{command} --mode train --n_train_iters 4", FAKE_CIFAR, **local)
+    assert "Traceback" not in output, output[-2500:]  # Its workers' errors do not reach its exit status.
+    repository.assert_picture("run_seed_0/samples/iter_3/sample.png")
+    output = repository.run(f"{command} --mode continue --cont_nbr 1 --n_train_iters 7", FAKE_CIFAR, **local)
+    assert "Traceback" not in output, output[-2500:]
+    repository.assert_picture("run_seed_0/samples/iter_6/sample.png")

@@ -119,6 +119,27 @@ def test_ada(checkout, name):
     measure_fid(repository, snapshot)
 
 
+def test_diffusion_insgen(checkout):
+    repository = checkout("Diffusion-GAN/diffusion-insgen", NEEDS)
+    make_data(repository)
+    repository.run(f"{TRAIN} --metrics=none --batch=32 --rqs=64 --fqs=64")
+    generate(repository, "generate.py", repository.latest(SNAPSHOT))
+
+
+RANDOM_EFFICIENTNET = """
+    import timm
+    create = timm.create_model
+    timm.create_model = lambda name, pretrained: create(name)
+"""
+
+
+def test_diffusion_projected_gan(checkout):
+    repository = checkout("Diffusion-GAN/diffusion-projected-gan", (*NEEDS, "dill", "timm"))
+    make_data(repository, 256)
+    repository.run(f"{TRAIN} --metrics=none --cfg=fastgan_lite --batch=64", RANDOM_EFFICIENTNET)
+    generate(repository, "gen_images.py", repository.latest(SNAPSHOT))
+
+
 def test_r3gan(checkout):
     repository = checkout("R3GAN", NEEDS)
     make_data(repository)

@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 
 from fusedops._settings import NO_REPAIRS, switched_off
 from fusedops.dropin import imports
-from fusedops.dropin.repairs import behaviour, checkout, checkpoints, optional, png, removed, restoring
+from fusedops.dropin.repairs import behaviour, checkout, checkpoints, one_process, optional, png, removed, restoring
 
 
 class Repair(NamedTuple):
@@ -48,7 +48,7 @@ REPAIRS = (
     Repair("checkpoint-namespace", ("torch",), checkpoints.allow_namespace, r"""["']args["']: args\b"""),
     Repair("checkpoint-numbers", ("torch",), checkpoints.allow_numpy_numbers, r"""["']best_fid["']: """),
     Repair("click-booleans", ("click.types",), behaviour.accept_integer_booleans, r"type=bool\b.*default=[01]\b"),
-    Repair("one-process", ("torch.distributed",), behaviour.accept_no_process_group),
+    Repair("one-process", when_known=one_process.start),
     Repair("timm-activations", ("timm.models.efficientnet",), behaviour.restore_act1, r"\.bn1, \w+\.act1\b"),
     Repair("quick-png", ("PIL.PngImagePlugin",), png.save_quickly),
     Repair("optional-packages", sign=optional.SIGN, when_known=optional.defer_failed_imports),

@@ -158,21 +158,6 @@ def accept_integer_booleans(types: Any) -> None:
     around(types.BoolParamType, "convert", _with_booleans)
 
 
-def _among_one(distributed: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    is_alone = not distributed.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1"
-    if is_alone and repairs.content_is_known() and not kwargs.get("async_op"):
-        frame = callers.caller()
-        if not (callers.is_library(frame) or callers.is_guarded(frame)):
-            return None
-    return original(*args, **kwargs)
-
-
-def accept_no_process_group(distributed: Any) -> None:
-    """Some forks make a process group only for several GPUs, and broadcast in any case. Alone, that does nothing."""
-    for name in ("barrier", "broadcast") if distributed.is_available() else ():
-        around(distributed, name, _among_one, distributed)
-
-
 def _with_act1(original: Callable[..., Any], self: Any, name: str) -> Any:
     try:
         return original(self, name)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import resource
 import shutil
 import statistics
 import subprocess
@@ -53,8 +52,8 @@ def plain_variables(home: Home, scratch: Path) -> dict[str, str]:
 
 
 def _children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def timed(project: Path, folder: Path, arguments: list[str], variables: dict[str, str]) -> Timing:

@@ -1,7 +1,9 @@
 // Without one of pybind11's casters this compiles all the same, and takes the type for a class that is not bound.
 #include <torch/extension.h>
 
-std::tuple<at::Tensor, std::vector<at::Tensor>> split(const at::Tensor& x, c10::optional<at::Tensor> y) { return {x, {*y}}; }
+std::tuple<at::Tensor, std::vector<at::Tensor>> split(const at::Tensor& x, c10::optional<at::Tensor> y) {
+  return {x, {*y}};
+}
 at::Device describe(at::IntArrayRef, at::Scalar, at::MemoryFormat, std::map<std::string, float>) { return at::kCPU; }
 void refuse() { throw torch::TypeError("no"); }
 

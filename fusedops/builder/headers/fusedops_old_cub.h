@@ -24,14 +24,14 @@ using Division = ::cuda::std::divides<>;
 
 struct Max {
   template <class A, class B>
-  __host__ __device__::cuda::std::common_type_t<A, B> operator()(const A& a, const B& b) const {
+  __host__ __device__ auto operator()(const A& a, const B& b) const -> ::cuda::std::common_type_t<A, B> {
     return CUB_MAX(a, b);
   }
 };
 
 struct Min {
   template <class A, class B>
-  __host__ __device__::cuda::std::common_type_t<A, B> operator()(const A& a, const B& b) const {
+  __host__ __device__ auto operator()(const A& a, const B& b) const -> ::cuda::std::common_type_t<A, B> {
     return CUB_MIN(a, b);
   }
 };

@@ -33,7 +33,7 @@ def cuda_options() -> dict[str, Any]:
 setup(
     version=buildsys.version(),
     description="Prebuilt CUDA kernels for StyleGAN-family PyTorch ops: no compiler needed, on the torch you have",
-    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description=buildsys.long_description(),
     long_description_content_type="text/markdown",
     license="MIT",
     license_files=["LICENSE"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 
 import torch
@@ -36,6 +37,7 @@ def time_case(kind: str, keys: int, device: torch.device, bandwidth: float) -> N
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     device = torch.device("cuda")
     bandwidth = copy_bandwidth(device)
     for kind in ("plain", "masked", "causal"):

@@ -36,3 +36,12 @@ def version() -> str:
     release = str(runpy.run_path(str(ROOT / "fusedops" / "__init__.py"))["__version__"])
     label = re.findall(r"[a-z\d]+", os.environ.get(DEVELOPMENT_SWITCH, "").lower().replace(".", ""))
     return f"{release}+dev.{'.'.join(label)}" if label else release
+
+
+def long_description() -> str:
+    """The README. PyPI cannot follow a relative link, so a build in a workflow points those at the release's tag."""
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    if "GITHUB_REPOSITORY" not in os.environ:
+        return readme
+    files = f"{os.environ['GITHUB_SERVER_URL']}/{os.environ['GITHUB_REPOSITORY']}/blob/v{version()}"
+    return re.sub(r"\]\((?!https?:|#)", lambda _: f"]({files}/", readme)

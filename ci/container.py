@@ -1,24 +1,33 @@
-"""The container route: what cibuildwheel is told for one line. The settings that lines share are in pyproject.toml.
-
-The container gets the same pinned compilers as a local build. Its own gcc would tie the wheel to the image's glibc.
-"""
+"""The container route: builds a line's image, and tells cibuildwheel of it. What lines share is in pyproject.toml."""
 
 from __future__ import annotations
 
+import configparser
+import os
 import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path, PurePosixPath
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
-from ci import matrix
-from fusedops.toolchain import compilers
+from buildsys import ROOT
+from ci import environments, image, matrix
+from fusedops._settings import DEBIAN_MIRROR
+from fusedops.toolchain import debian
+from fusedops.toolchain.commands import run, step
 from fusedops.toolchain.errors import BuildError
-from fusedops.toolchain.lines import LINES
 from fusedops.toolchain.targets import Target
 
-PREFIX = PurePosixPath("/opt/fusedops-toolchain")
-_PYTHON = "cp" + matrix.DATA["environments"]["current"]["python"].replace(".", "")
+PYTHON = "cp" + matrix.DATA["environments"]["current"]["python"].replace(".", "")
+# All that the image is made from. An edit of any other file leaves the engine's cached layer good.
+RECIPE = ("ci/__init__.py", "ci/image.py", "fusedops/__init__.py", "fusedops/_settings.py", "fusedops/toolchain/*.py")
+
+
+class Image(NamedTuple):
+    engine: str  # "docker" or "podman"
+    name: str
 
 
 def find_engine() -> str:
@@ -37,25 +46,50 @@ def is_native() -> bool:
     return sys.platform == "linux"
 
 
+def pinned_base(target: Target) -> str:
+    """PyPA's manylinux image, at the digest that our cibuildwheel was released with."""
+    pins = configparser.ConfigParser(inline_comment_prefixes="#")
+    resources = environments.site_packages(environments.tools()) / "cibuildwheel" / "resources"
+    pins.read(resources / "pinned_docker_images.cfg", encoding="utf-8")
+    return pins[target.processor][matrix.DATA["platforms"][target.platform]["image"]]
+
+
+def copy_recipe(folder: Path) -> None:
+    for file in (file for pattern in RECIPE for file in ROOT.glob(pattern)):
+        copy = folder / file.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _mirrors(target: Target) -> dict[str, str]:
+    named = {name: os.environ[name] for name in ("PIP_INDEX_URL", "CONDA_CHANNEL_ALIAS") if os.environ.get(name)}
+    if target.line.nvcc_package:
+        return named
+    return {**named, DEBIAN_MIRROR.name: debian.mirrors()[0]}
+
+
+def build_image(target: Target, engine: str, base: str | None = None) -> Image:
+    name, mirrors = f"localhost/fusedops-manylinux-{target.line.name}-{target.processor}", _mirrors(target)
+    # A mirror's URL may hold a password, so only its variable is named on the command line.
+    arguments = [f"BASE={base or pinned_base(target)}", f"LINE={target.line.name}", *mirrors]
+    options = ["--file", str(ROOT / "ci" / "Containerfile"), "--tag", name, *(f"--build-arg={a}" for a in arguments)]
+    with step(f"Building the image {name}"), tempfile.TemporaryDirectory() as context:
+        copy_recipe(Path(context))
+        run(engine, "build", *options, context, env=mirrors)
+    return Image(engine, name)
+
+
 def arguments(target: Target) -> list[str]:
-    return ["--only", f"{_PYTHON}-manylinux_{target.processor}"]
+    return ["--only", f"{PYTHON}-manylinux_{target.processor}"]
 
 
-def variables(target: Target, engine: str) -> dict[str, str]:
-    setup = [f"/opt/python/{_PYTHON}-{_PYTHON}/bin/python", "-m", "ci.container", target.line.name, target.platform]
-    inside = compilers.variables(target, PREFIX)
-    image = target.line.image or matrix.DATA["platforms"][target.platform]["image"]
+def variables(target: Target, built: Image) -> dict[str, str]:
+    inside = image.variables(target)
     return {
-        "CIBW_CONTAINER_ENGINE": engine,
-        f"CIBW_MANYLINUX_{target.processor.upper()}_IMAGE": image,
-        "CIBW_BEFORE_ALL_LINUX": shlex.join([*setup, str(PREFIX)]),
+        "CIBW_CONTAINER_ENGINE": built.engine,
+        f"CIBW_MANYLINUX_{target.processor.upper()}_IMAGE": built.name,
         "CIBW_ENVIRONMENT_LINUX": " ".join(f"{name}={shlex.quote(value)}" for name, value in inside.items()),
         "CIBW_REPAIR_WHEEL_COMMAND_LINUX": (
             f"auditwheel repair --plat {target.platform_tag} --only-plat --wheel-dir {{dest_dir}} {{wheel}}"
         ),
     }
-
-
-if __name__ == "__main__":  # Inside the container, before the build.
-    line, platform, prefix = sys.argv[1:]
-    compilers.install(Path(prefix), compilers.specs(Target(LINES[line], platform)))

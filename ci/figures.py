@@ -1,5 +1,6 @@
 """Redraw docs/speedups.svg and rewrite the tables of docs/performance.md, from the reports in docs/benchmarks."""
 
+import argparse
 import json
 import re
 from typing import Any
@@ -68,5 +69,6 @@ def with_tables(page: str) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     run(environments.python_of(environments.chart_tools()), ROOT / "ci" / "chart.py", PAGE.parent)

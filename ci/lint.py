@@ -1,5 +1,6 @@
 """Check style and types: ruff, mypy and clang-format, and actionlint, zizmor and shellcheck for the automation."""
 
+import argparse
 from pathlib import Path
 
 import entry  # noqa: F401
@@ -11,6 +12,7 @@ from fusedops.toolchain.commands import run, step
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     tools = environments.scripts(environments.tools())
     checkers = conda.prefix_with("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
     folders, suffixes = (

@@ -6,7 +6,6 @@ import argparse
 import hashlib
 import json
 import shutil
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,12 +81,6 @@ def mark_passed(wheel: Path, test: str, folder: Path) -> None:
     (folder / f"{_digest(wheel)}.{test}").write_text(wheel.name, encoding="utf-8")
 
 
-def _device_code(wheel: Path) -> list[bytes]:
-    with zipfile.ZipFile(wheel) as archive:
-        module = next(name for name in archive.namelist() if name.startswith("fusedops/_C."))
-        return device_code.fat_binaries(archive.read(module))
-
-
 def _obstacle(file: _File, source: Path, marks: Path | None) -> str | None:
     paths = sorted(source.rglob(file.pattern))
     if len(paths) != 1:
@@ -97,7 +90,7 @@ def _obstacle(file: _File, source: Path, marks: Path | None) -> str | None:
         return f"{paths[0].name} has not passed the tests on {' and '.join(failed)}"
     if file.target and not file.target.is_linux:
         twins = source.rglob(_wheel_of(file.target._replace(platform="linux-x86_64")).pattern)
-        if any(_device_code(twin) != _device_code(paths[0]) for twin in twins):
+        if any(device_code.of_wheel(twin) != device_code.of_wheel(paths[0]) for twin in twins):
             return f"{paths[0].name} does not have the Linux wheel's device code"
     return None
 

@@ -66,6 +66,14 @@ def _build_here(sdist: Path, target: Target | None, scratch: Path, development: 
     return next((scratch / "repaired").glob("*.whl"))
 
 
+def _build_in(image: container.Image, sdist: Path, target: Target, scratch: Path) -> Path:
+    """From the sdist, as a local build is, so that no stray file of the clone is copied into the container."""
+    with step(f"Building in a container with {image.engine}"):
+        arguments = [*container.arguments(target), "--output-dir", str(scratch / "repaired")]
+        _run_tool("cibuildwheel", *arguments, sdist, env=container.variables(target, image))
+    return next((scratch / "repaired").glob("*.whl"))
+
+
 @contextmanager
 def installed(wheel: Path, name: str, *borrow: Path) -> Iterator[Path]:
     """A new environment that has the wheel, the torch of the matrix's environment `name`, and `borrow`'s packages."""
@@ -78,26 +86,20 @@ def installed(wheel: Path, name: str, *borrow: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def build(target: Target | None, folder: Path = WHEELHOUSE, engine: str | None = None) -> Path:
+def build(target: Target | None, folder: Path = WHEELHOUSE, image: container.Image | None = None) -> Path:
     """Build `target`, or the pure wheel and the sdist for None. Only what passes every check reaches `folder`."""
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         sdist = _build_sdist(scratch)
-        if target and engine:
-            with step(f"Building in a container with {engine}"):
-                variables = container.variables(target, engine)
-                _run_tool("cibuildwheel", *container.arguments(target), "--output-dir", scratch, ROOT, env=variables)
-            wheel = next(scratch.glob("*.whl"))
-        else:
-            wheel = _build_here(sdist, target, scratch)
+        wheel = _build_in(image, sdist, target, scratch) if target and image else _build_here(sdist, target, scratch)
         with step("Auditing"):
             _run_tool("ci.audit", wheel, *([target.line.name, target.platform] if target else [PURE]))
             if target is None:
                 _run_tool("twine", "check", "--strict", sdist)
         # With Docker on a Mac or on Windows, the wheel is for another system than this one.
-        if not engine or container.is_native():
+        if not image or container.is_native():
             # A container has had its own torch. The oldest one spares this machine gigabytes of CUDA libraries.
-            name = "oldest" if engine else "current"
+            name = "oldest" if image else "current"
             with step("Smoke-testing in a clean environment"), installed(wheel, name) as clean:
                 run(python_of(clean), "-I", ROOT / "ci" / "smoke_test.py", env={"PATH": "", "FUSEDOPS_STRICT": "1"})
         folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +122,7 @@ def convert_for_windows(linux_wheel: Path, line: Line, folder: Path, audit: bool
 
 
 def build_for_development(target: Target, architectures: str, folder: Path = DEVELOPMENT_FOLDER) -> Path:
-    """For a few GPUs, with no audit. Its version says so, as in 0.1.0+dev.90."""
+    """For a few GPUs, with no audit. Its version says so, as in 0.2.0+dev.90."""
     narrowed = target._replace(line=target.line._replace(architectures=architectures))
     with tempfile.TemporaryDirectory() as temporary:
         wheel = _build_here(_build_sdist(Path(temporary)), narrowed, Path(temporary), development=True)

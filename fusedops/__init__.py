@@ -6,7 +6,7 @@ process. Each name is loaded when it is first used.
 
 from __future__ import annotations
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Importing typing would take longer than the rest of the start-up hook.
 if TYPE_CHECKING:

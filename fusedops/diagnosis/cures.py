@@ -102,8 +102,6 @@ def install_pure_wheel(facts: dict[str, Any]) -> str:
 def _build_line(facts: dict[str, Any], line: Line) -> str:
     system, first = facts["system"], ""
     if not line.nvcc_package and parse_version(system["nvcc"] or "") != line.release:
-        if not _is_windows(facts) and {"docker", "podman"} & set(system["programs"]):
-            return _build(facts, line.name, "--container")
         first = f"# Its nvcc is Debian's. On another distribution, first set {DEBIAN_MIRROR.name} to a Debian mirror.\n"
     if _is_windows(facts):
         return first + _build_for_windows(_own_python(facts), line.name, facts["wheel"]["installed"])
@@ -155,7 +153,7 @@ def install_driver(facts: dict[str, Any]) -> str:
         return "# Install or update the driver in Windows, and none in WSL. Then:\nwsl.exe --shutdown"
     if _is_windows(facts):
         return "start https://www.nvidia.com/drivers"
-    if "ubuntu-drivers" in system["programs"]:
+    if system["ubuntu_drivers"]:
         return "sudo ubuntu-drivers install\nsudo reboot"
     return "# Install your distribution's current NVIDIA driver package, and restart the machine."
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
 import re
@@ -14,9 +13,7 @@ from typing import Any
 
 from fusedops import __version__, _build_info
 from fusedops.dropin import STARTUP_FOLDER, switch
-from fusedops.toolchain import pythons
-
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+from fusedops.toolchain import driver, pythons
 
 
 def describe(error: BaseException) -> str:
@@ -33,27 +30,6 @@ def _wheel() -> dict[str, Any]:
         return {"version": __version__, "installed": names, "build": info and info._asdict()}
     except (OSError, ValueError, TypeError) as error:
         return {"version": __version__, "installed": names, "build": None, "error": describe(error)}
-
-
-def _driver() -> dict[str, Any] | None:
-    """Asks the driver itself, which works with any torch or none."""
-    try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-
-    def number(function: str, *arguments: int) -> int:
-        value = ctypes.c_int()
-        getattr(library, function)(ctypes.byref(value), *arguments)
-        return value.value
-
-    version, status, gpus = number("cuDriverGetVersion"), library.cuInit(0), []
-    for device in (number("cuDeviceGet", index) for index in range(0 if status else number("cuDeviceGetCount"))):
-        name = ctypes.create_string_buffer(256)
-        library.cuDeviceGetName(name, len(name), device)
-        major, minor = (number("cuDeviceGetAttribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
-        gpus.append({"name": name.value.decode(errors="replace"), "capability": f"{major}.{minor}"})
-    return {"cuda": f"{version // 1000}.{version % 1000 // 10}", "status": status, "gpus": gpus}
 
 
 def _torch() -> dict[str, Any]:
@@ -97,7 +73,7 @@ def _system() -> dict[str, Any]:
         "container": in_container or "KUBERNETES_SERVICE_HOST" in os.environ,
         "jetson": os.path.exists("/etc/nv_tegra_release"),
         "nvcc": _nvcc(),
-        "programs": [name for name in ("docker", "podman", "ubuntu-drivers") if shutil.which(name)],
+        "ubuntu_drivers": bool(shutil.which("ubuntu-drivers")),
         "runs_build_scripts": pythons.can_provide(),
         "hidden_gpus": "CUDA_VISIBLE_DEVICES" in os.environ,
     }
@@ -108,7 +84,7 @@ def gather() -> dict[str, Any]:
         "python": {"version": sys.version.split()[0], "executable": sys.executable, "platform": sys.platform},
         "system": _system(),
         "wheel": _wheel(),
-        "driver": _driver(),
+        "driver": driver.describe(),
         "torch": _torch(),
         "activation": {
             "enabled_by": [str(file) for file in switch.existing()],

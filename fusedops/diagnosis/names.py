@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import importlib
+import io
+import logging
 import warnings
 from types import ModuleType
 from typing import Any, Iterator
@@ -21,6 +24,19 @@ _MEMBERS = {row.path.partition(".")[2]: row for row in _BY_NAME.values() if len(
 _ARGUMENTS = [row for row in removed.ROWS if row.argument]
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """What a library says as it is imported, such as that torch finds no CUDA, is no part of the report."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
 @functools.lru_cache(maxsize=None)
 def _look_up(dotted: str) -> tuple[Any, str]:
     """The object, and the shortest start of the name that does not exist. Both are empty if that cannot be told."""
@@ -28,8 +44,7 @@ def _look_up(dotted: str) -> tuple[Any, str]:
     owner, missing = _look_up(parent) if parent else (None, "")
     if parent and not issubclass(type(owner), (ModuleType, type)):
         return None, missing
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _quietly():
         try:
             if parent and hasattr(owner, name):
                 return getattr(owner, name), ""

@@ -47,6 +47,14 @@ LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 """
 
 
+def _refusal(cause: str) -> BuildError:
+    return BuildError(
+        f"nvcc 11.8 comes from Debian's packages, and {cause}.",
+        f"set {DEBIAN_MIRROR.name} to the URL of any of Debian's mirrors, which ends in /debian. It need not be a "
+        "Debian system.",
+    )
+
+
 def mirrors() -> list[str]:
     """The one that the user names, or else those that this system's apt uses."""
     if DEBIAN_MIRROR.text():
@@ -55,11 +63,13 @@ def mirrors() -> list[str]:
     listed = (
         subprocess.run(command, capture_output=True, text=True, check=False).stdout if shutil.which("apt-get") else ""
     )
-    return [url.rstrip("/") for url in dict.fromkeys(listed.split()) if url.endswith("/debian/")]
+    found = [url.rstrip("/") for url in dict.fromkeys(listed.split()) if url.endswith("/debian/")]
+    if not found:
+        raise _refusal(f"this system has no Debian mirror, and {DEBIAN_MIRROR.name} is not set")
+    return found
 
 
 def _download(name: str, file: IO[bytes]) -> None:
-    cause = f"this system has no Debian mirror, and {DEBIAN_MIRROR.name} is not set"
     for mirror in mirrors():
         url, hashed = f"{mirror}/{name}", hashlib.sha256()
         file.seek(0)
@@ -73,11 +83,7 @@ def _download(name: str, file: IO[bytes]) -> None:
             cause = f"{url} does not have the expected checksum"
         except (OSError, ValueError) as error:
             cause = f"{url} could not be read ({error})"
-    raise BuildError(
-        f"nvcc 11.8 comes from Debian's packages, and {cause}.",
-        f"set {DEBIAN_MIRROR.name} to the URL of any of Debian's mirrors, which ends in /debian. It need not be a "
-        "Debian system.",
-    )
+    raise _refusal(cause)
 
 
 def _unpack(package: IO[bytes], home: Path) -> None:

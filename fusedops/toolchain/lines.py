@@ -16,7 +16,6 @@ class Line(NamedTuple):
     platforms: list[str]
     glibc: dict[str, str]  # By processor: the oldest glibc that the wheel installs on. The audit checks the binary.
     nvcc_package: str = ""  # That release's nvcc on conda-forge. Without it, see debian.py.
-    image: str = ""  # A container image that has the toolkit, in place of the platform's stock image.
     gcc: str = "11.4"  # The host compiler on Linux.
 
     @property
@@ -27,12 +26,11 @@ class Line(NamedTuple):
 
 _X86 = ["linux-x86_64", "windows-x64"], {"x86_64": "2.17"}
 _X86_AND_ARM = ["linux-x86_64", "linux-aarch64", "windows-x64"], {"x86_64": "2.17", "aarch64": "2.28"}
-_CUDA_11_IMAGE = "pytorch/manylinux2_28-builder:cuda11.8"
 
 LINES = {
     line.name: line
     for line in (
-        Line("cu118", "11.8.0", "5.0 6.0 7.0 7.5 8.0 8.6 9.0+PTX", 450, *_X86, image=_CUDA_11_IMAGE),
+        Line("cu118", "11.8.0", "5.0 6.0 7.0 7.5 8.0 8.6 9.0+PTX", 450, *_X86),
         Line("cu121", "12.1.1", "5.0 6.0 7.0 7.5 8.0 8.6 9.0+PTX", 525, *_X86, "12.1.105"),
         # Here the code for 8.0 also serves 8.6 and 8.9, which keeps the wheel within its size limit.
         Line("cu128", "12.8.1", "5.0 6.0 7.0 7.5 8.0 9.0 10.0 12.0+PTX", 525, *_X86_AND_ARM, "12.8.93"),

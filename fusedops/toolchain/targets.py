@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import platform
 import sys
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
-from fusedops.toolchain import toolkit
+from fusedops.toolchain import architectures, toolkit
 from fusedops.toolchain.errors import BuildError
 from fusedops.toolchain.lines import LINES, Line
 
@@ -42,6 +42,15 @@ def all_targets() -> list[Target]:
 def native_platform(in_container: bool = False) -> str:
     processor = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     return f"{'linux' if in_container else sys.platform}-{processor}".replace("win32-x86_64", "windows-x64")
+
+
+def line_for(gpus: Sequence[str], cuda: str | None, platform: str) -> Line:
+    """cu121 where it will do. `cuda` is the latest release that the driver supports, if there is a driver."""
+    usual = LINES["cu121"]
+    newest = float(architectures.parse(usual.architectures).machine_code[-1])
+    if platform not in usual.platforms or any(float(gpu.rstrip("af")) > newest for gpu in gpus):
+        return LINES["cu128"]
+    return LINES["cu118"] if cuda and float(cuda) < usual.release[0] else usual
 
 
 def native_target(line: Line, in_container: bool = False) -> Target:

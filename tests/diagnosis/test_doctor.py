@@ -15,7 +15,7 @@ SYSTEM = {
     **dict.fromkeys(["wsl", "container", "jetson", "hidden_gpus"], False),
     "processor": "x86_64",
     "nvcc": None,
-    "programs": ["ubuntu-drivers"],
+    "ubuntu_drivers": True,
     "runs_build_scripts": True,
 }
 WINDOWS = {"platform": "win32", "executable": "C:\\Program Files\\python.exe"}
@@ -48,12 +48,11 @@ def test_no_faults(healthy):
     [
         (machine(driver=None), "No NVIDIA driver", "ubuntu-drivers install"),
         (machine(gpu=None), "finds no GPU", "nvidia-smi"),
-        (machine(driver=None, system={"programs": []}), "No NVIDIA driver", "# Install your distribution's"),
+        (machine(driver=None, system={"ubuntu_drivers": False}), "No NVIDIA driver", "# Install your distribution's"),
         (machine(driver=None, system={"wsl": True}), "No NVIDIA driver", "in Windows, and none in WSL"),
         (machine(driver=None, system={"container": True}), "No NVIDIA driver", "--gpus all"),
         (machine(gpu=None, system={"hidden_gpus": True}), "finds no GPU", "CUDA_VISIBLE_DEVICES is set"),
         (machine(driver="11.4"), "CUDA 11.4, which is too old for fusedops-cu121", "to a Debian mirror"),
-        (machine(driver="11.4", system={"programs": ["podman"]}), "too old", "cu118 --container --install"),
         (machine(driver="11.4", system={"nvcc": "11.8"}), "too old", "'/my env/py' ci/build_wheel.py cu118 --install"),
         (machine("cu130", "13.0", "5.2"), "fusedops-cu130 has no code for the GPU (5.2)", "build_wheel.py cu128"),
         (machine(gpu="12.0"), "has no code for the GPU (12.0)", "build_wheel.py cu128"),

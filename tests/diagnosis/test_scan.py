@@ -164,3 +164,9 @@ def test_a_local_name_is_never_taken_for_a_package(tmp_path):
     files = {".git/HEAD": "", "own_tools/a.py": "", "part/main.py": "import own_tools, utils, _plotly_utils"}
     missing = survey(repositories.write(tmp_path, files) / "part")["missing_imports"]
     assert [(entry["module"], entry["pip"]) for entry in missing] == [("_plotly_utils", None), ("utils", None)]
+
+
+def test_torchs_remarks_on_cuda_are_left_out(tmp_path):
+    (tmp_path / "build.py").write_text("import torch.utils.cpp_extension")
+    result = python("-m", "fusedops", "scan", tmp_path, "--json", CUDA_HOME=tmp_path)
+    assert (json.loads(result.stdout)["extensions"], result.stderr) == ([], "")

@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from buildsys import ROOT, found_torch, version
+from buildsys import ROOT, found_torch, long_description, version
 from ci import environments
 from fusedops.toolchain import cache, compilers, conda, debian, targets, toolkit
 from fusedops.toolchain.errors import BuildError
@@ -130,6 +130,29 @@ def test_windows_is_told_how_its_wheels_are_built(monkeypatch):
 )
 def test_a_platform_that_cannot_be_built_is_refused(arguments, message):
     assert message in python(ROOT / "ci" / "build_wheel.py", *arguments.split()).stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cuda", "platform", "line"),
+    [
+        ([], None, "linux-x86_64", "cu121"),
+        (["8.9", "9.0a"], "13.0", "linux-x86_64", "cu121"),
+        (["7.5"], "12.0", "linux-x86_64", "cu121"),
+        (["7.5"], "11.4", "linux-x86_64", "cu118"),
+        (["8.6", "12.0"], "12.8", "linux-x86_64", "cu128"),
+        (["9.0"], "12.4", "linux-aarch64", "cu128"),
+    ],
+)
+def test_the_line_that_is_built_unless_one_is_named(gpus, cuda, platform, line):
+    assert targets.line_for(gpus, cuda, platform).name == line
+
+
+def test_the_readme_links_to_the_release_on_pypi(monkeypatch):
+    monkeypatch.setenv("GITHUB_SERVER_URL", "https://example.org")
+    monkeypatch.setenv("GITHUB_REPOSITORY", "lab/ops")
+    links = re.findall(r"\]\((.*?)\)", long_description())
+    assert f"https://example.org/lab/ops/blob/v{version()}/docs/install.md" in links
+    assert all(link.startswith("https://") for link in links)
 
 
 @pytest.mark.parametrize(("found", "is_enough"), [("2.3.1", False), ("2.11.0+cu130", True)])

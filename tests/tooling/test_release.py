@@ -9,7 +9,7 @@ import yaml
 from cibuildwheel.options import CommandLineArguments, Options
 
 from buildsys import ROOT, version
-from ci import container
+from ci import container, image
 from fusedops.toolchain import architectures, targets
 from fusedops.toolchain.lines import LINES
 from tests.helpers import output_of, python
@@ -121,7 +121,7 @@ def test_no_job_waits_for_every_build_or_test_to_pass():
 
 @each_target
 def test_cibuildwheel_parses_each_cell(target):
-    variables = container.variables(target, "podman")
+    variables = container.variables(target, container.Image("podman", "localhost/our-image"))
     identifier = container.arguments(target)[1]
     listed = output_of("-m", "cibuildwheel", "--print-build-identifiers", "--only", identifier, cwd=ROOT, **variables)
     assert listed == identifier
@@ -131,10 +131,18 @@ def test_cibuildwheel_parses_each_cell(target):
     options = Options("linux", arguments, variables).build_options(identifier)
     inside = options.environment.as_dictionary({})
     assert inside["TORCH_CUDA_ARCH_LIST"] == target.line.architectures
-    assert inside["CXX"] == f"{container.PREFIX}/bin/{target.processor}-conda-linux-gnu-g++"
+    assert inside["CXX"] == f"{image.PREFIX}/bin/{target.processor}-conda-linux-gnu-g++"
     assert f"--plat {target.platform_tag} " in options.repair_command
-    assert "manylinux" in options.manylinux_images[target.processor]
+    assert options.manylinux_images[target.processor] == "localhost/our-image"
+    assert inside["CUDA_HOME"].startswith(str(image.PREFIX))
+    assert re.search(rf"/manylinux_2_28_{target.processor}@sha256:\w{{64}}$", container.pinned_base(target))
     assert options.container_engine.name == "podman"
+
+
+def test_the_recipe_of_the_image_is_whole(tmp_path):
+    container.copy_recipe(tmp_path)
+    assert output_of("-S", "-c", "from ci import image; print(image.PREFIX)", cwd=tmp_path) == str(image.PREFIX)
+    assert f"/opt/python/{container.PYTHON}-{container.PYTHON}/" in (ROOT / "ci" / "Containerfile").read_text()
 
 
 def test_no_container_engine_is_explained(tmp_path):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -114,6 +115,18 @@ def _allocate(like: Input, device: torch.device) -> Tensor:
     return tensor.set_(storage).view(like.shape)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage may hold another graph, and destroying one is not allowed during a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Graph(NamedTuple):
     """Its tensors do not own their memory. Inputs are written just before a replay and results are read just after it,
     so the pool's other graphs may use that memory too."""
@@ -121,6 +134,17 @@ class Graph(NamedTuple):
     recorded: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: Any
+
+    def replay(self, given: Sequence[Tensor]) -> Any:
+        """The result's tensors are new ones, unless they are among those given."""
+        with torch.inference_mode(False), torch.no_grad():
+            if given:
+                torch._foreach_copy_(self.inputs, list(given))
+            self.recorded.replay()
+        made = tensors_in(self.result)
+        fresh = dict(zip(map(id, made), _compat.copies_of(made)))
+        fresh.update(zip(map(id, self.inputs), given))
+        return mapped(self.result, lambda own: fresh[id(own)])
 
 
 class SideStream(NamedTuple):
@@ -158,20 +182,12 @@ class GraphPool:
         return [Graph(recorded, *mapped(tensors, lambda t: unowned[id(t)])) for recorded, *tensors in graphs]
 
     def replay(self, graph: Graph, given: Sequence[Tensor]) -> Any:
-        """The result's tensors are new ones, unless they are among those given."""
         stream = _current_stream(self._device, _compat.raw_stream(self._device.index))
         self._last_replay.wait(stream)
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                if given:
-                    torch._foreach_copy_(graph.inputs, list(given))
-                graph.recorded.replay()
-            made = tensors_in(graph.result)
-            fresh = dict(zip(map(id, made), _compat.copies_of(made)))
+            return graph.replay(given)
         finally:
             self._last_replay.record(stream)
-        fresh.update(zip(map(id, graph.inputs), given))
-        return mapped(graph.result, lambda own: fresh[id(own)])
 
     def close(self) -> None:
         """The memory can then be had by emptying the cache, as torch also does before it reports that none is left."""
@@ -191,24 +207,19 @@ class GraphPool:
 
     def _capture(self, one: Pass) -> Graph:
         """torch's own helper would also wait for the GPU and empty the allocator's cache."""
-        recorded, reserved, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), gc.isenabled()
+        recorded, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
         # Beginning a capture resets the Philox offset that all graphs share. The program's own may be in flight.
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
-        gc.disable()  # Destroying another graph is not allowed during a capture.
-        try:
-            # Tensors that torch makes for that offset outlive the capture, so they must be ordinary ones.
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
-                recorded.capture_begin(self._handle, capture_error_mode="thread_local")
-                try:
-                    with branch.offering(SideStream(self._side_stream)):
-                        inputs = [_allocate(like, self._device) for like in one.inputs]
-                        result = one.function(inputs)
-                finally:
-                    self._end(recorded)
-        finally:
-            if collects:
-                gc.enable()
+        # Tensors that torch makes for that offset outlive the capture, so they must be ordinary ones.
+        with _without_collecting(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+            recorded.capture_begin(self._handle, capture_error_mode="thread_local")
+            try:
+                with branch.offering(SideStream(self._side_stream)):
+                    inputs = [_allocate(like, self._device) for like in one.inputs]
+                    result = one.function(inputs)
+            finally:
+                self._end(recorded)
         current.wait_stream(self._stream)
         self.size += max(torch.cuda.memory_reserved() - reserved, 0)
         return Graph(recorded, inputs, result)

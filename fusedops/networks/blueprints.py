@@ -63,4 +63,10 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
         for name, child in state["_modules"].items()
         if child is not None
     }
-    return Blueprint(method, function, settings, tensors, children)
+    variant = definitions.identity_of(function).variant if method.spellings else None
+    if variant is not None:
+        variants = {name: child.variant for name, child in children.items()}
+        obstacle = variant.obstacle({**attributes, **state["_modules"]}, variants)
+        if obstacle:
+            raise Unusual(f"{kind.__name__}: {obstacle}")
+    return Blueprint(method, function, settings, tensors, children, variant)

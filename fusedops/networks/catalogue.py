@@ -15,10 +15,12 @@ class Catalogue:
             name: importlib.import_module(f"{families.__name__}.{name}.table").FAMILY for name in families.SIGNS
         }
         self.methods: dict[tuple[str, str], Method] = {}  # By name and digest.
+        self.with_spellings: list[Method] = []
         for name, family in self.families.items():
             for row in family.methods:
                 labelled = row._replace(label=f"{name}.{row.name.partition('.')[0]}")
                 self.methods.update({(row.name, digest): labelled for digest in row.versions})
+                self.with_spellings += [labelled] if row.spellings else []
         rows = [row for family in self.families.values() for row in family.methods]
         self.names = {row.name for row in rows}
         self.entries = {row.name for row in rows if row.is_entry}

@@ -1,7 +1,7 @@
 """Finds a function's definition in its module's source, and from that its row in a family's table.
 
-A function is known if its code is what that source compiles to, and the definition has a known digest. So a method that
-was replaced at run time is as unknown as one that was edited.
+A function is known if its code is what that source compiles to, and the definition or its normal form has a known
+digest. So a method that was replaced at run time is as unknown as one that was edited.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Iterator, NamedTuple
 
-from fusedops.networks import catalogue, digests
+from fusedops.networks import catalogue, digests, variants
 from fusedops.networks.methods import Method
 from fusedops.networks.state import learned, scope
+from fusedops.networks.variants import Variant
 
 # The defaults of a function that was made from its source without running any of that, as `fusedops scan` does.
 NOT_EVALUATED = (object(),)
@@ -28,6 +29,7 @@ class Identity(NamedTuple):
     defaults: tuple[object, ...] | None
     method: Method | None
     reason: str  # Why it has no method.
+    variant: Variant | None  # For a method whose row has spellings.
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -98,15 +100,25 @@ def _has_its_defaults(function: FunctionType, node: ast.FunctionDef) -> bool:
     return repr([eval(code, function.__globals__) for code in written]) == repr(list(function.__defaults__ or ()))
 
 
-def _identify(function: FunctionType) -> tuple[Method | None, str]:
+def look_up(name: str, node: ast.FunctionDef) -> tuple[Method | None, Variant | None]:
+    """`name` is the function's qualified one."""
+    for row in catalogue.load().with_spellings:
+        if row.spellings and row.name == name:
+            for variant in variants.readings(node, row.spellings.words):
+                if variant.form.digest in row.spellings.normal_forms:
+                    return row, variant
+    return catalogue.load().methods.get((name, digests.digest(node))), None
+
+
+def _identify(function: FunctionType) -> tuple[Method | None, str, Variant | None]:
     node = definition_of(function)
-    method = None if node is None else catalogue.load().methods.get((function.__qualname__, digests.digest(node)))
+    method, variant = (None, None) if node is None else look_up(function.__qualname__, node)
     if node is None or method is None or not _has_its_defaults(function, node):
-        return None, DIFFERS
+        return None, DIFFERS, None
     folder = Path(_file_of(function)).parent
     if method.is_op and scope.has_changed_kernels(folder):
-        return None, f"the kernels' sources in {folder} have been changed"
-    return method, ""
+        return None, f"the kernels' sources in {folder} have been changed", None
+    return method, "", variant
 
 
 def identity_of(function: FunctionType) -> Identity:

@@ -31,5 +31,9 @@ def _spelled(node: Any) -> str:
     return f"{kind}({','.join(kept)})"
 
 
+def of_text(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def digest(definition: ast.AST) -> str:
-    return hashlib.sha256(_spelled(definition).encode()).hexdigest()[:16]
+    return of_text(_spelled(definition))

@@ -45,6 +45,13 @@ class WeightSwitch(NamedTuple):
     is_harmless: Callable[[Twin, Arguments], bool]
 
 
+class Spellings(NamedTuple):
+    """Lets a fork's own spelling of a layer count as one of its versions. variants.py says which do."""
+
+    words: tuple[str, ...]  # The optional parameters of the known versions, and the attributes that they test.
+    normal_forms: tuple[str, ...]  # Their digests.
+
+
 class Method(NamedTuple):
     """A row of a table. With only a name and versions, it runs as written, and is safe to call within a graph."""
 
@@ -55,6 +62,7 @@ class Method(NamedTuple):
     step: Callable[..., Any] | None = None
     # The fused form of a torch.nn.Sequential among its children.
     sequence_step: Callable[..., Any] | None = None
+    spellings: Spellings | None = None
     # The float32 tensors that a step may read from the module. It takes every other attribute for a number or a string.
     tensors: Mapping[str, Shape] | None = None
     # The program's own calls of it are accelerated, and not only those that another known method makes.

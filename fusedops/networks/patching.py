@@ -146,7 +146,7 @@ def _wrap(owner: object, name: str) -> None:
     bare = definitions.unwrapped(function)
     if type(bare) is not FunctionType:
         return
-    _, _, method, reason = definitions.identity_of(bare)
+    _, _, method, reason, _ = definitions.identity_of(bare)
     if method is None:
         log.note(bare, f"runs as written: {reason}")
         if bare.__qualname__ in catalogue.load().chains:

@@ -131,7 +131,9 @@ class Plan:
     def _read_network(self, blueprint: Blueprint, given: Given, inputs: list[Tensor]) -> None:
         method, twin = self.method, Twin(blueprint, iter(inputs[self.count :]))
         arguments = _by_name(self.function, (twin, *given[0]), given[1])
-        obstacle = method.obstacle(twin, arguments)
+        # A network passes its options on to its layers.
+        extra = next(filter(None, (variant.extra_in_use(arguments) for variant in blueprint.variants())), None)
+        obstacle = f"it is given `{extra}`, which no known version has" if extra else method.obstacle(twin, arguments)
         if obstacle:
             raise Unusual(obstacle)
         updated = method.averages(arguments)

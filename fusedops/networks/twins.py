@@ -15,6 +15,7 @@ from fusedops.networks import log, modes
 from fusedops.networks.methods import Method
 from fusedops.networks.recognition import CONTAINER, SEQUENCE
 from fusedops.networks.steps import AsWritten, finish
+from fusedops.networks.variants import Variant
 
 
 class Blueprint(NamedTuple):
@@ -25,6 +26,14 @@ class Blueprint(NamedTuple):
     settings: dict[str, object]  # Its other attributes.
     tensors: list[str]  # Their names. A call's inputs have them in this order, and then the children's.
     children: dict[str, Blueprint]
+    variant: Variant | None
+
+    def variants(self) -> Iterator[Variant]:
+        """Its own, and those of all the modules within it."""
+        if self.variant is not None:
+            yield self.variant
+        for child in self.children.values():
+            yield from child.variants()
 
     def tensor_names(self) -> Iterator[str]:
         yield from self.tensors
@@ -49,7 +58,10 @@ class Twin:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         method, function, mode = self._blueprint.method, self._blueprint.function, modes.current()
-        if mode.is_fused and method.step is not None:
+        variant = self._blueprint.variant
+        fitted = (arguments, options) if variant is None else variant.for_step(arguments, options)
+        arguments, options = fitted or (arguments, options)
+        if fitted and mode.is_fused and method.step is not None:
             result = method.step(self, *arguments, **options)
             if not isinstance(result, AsWritten):
                 mode.verdicts.setdefault(function, None)
@@ -61,7 +73,11 @@ class Twin:
                 mode.verdicts[function] = result.reason
                 log.note(function, f"runs as written: {result.reason}")
         as_written = function if method.drawing is None else method.drawing(function, mode.draws)
-        return finish(as_written(self, *finish(arguments), **options))
+        return finish(as_written(self, *finish(arguments), **dict(zip(options, map(finish, options.values())))))
+
+    def __bool__(self) -> bool:
+        """As a layer is, whether or not it has children."""
+        return True
 
     def __iter__(self) -> Iterator[Twin]:
         return (getattr(self, name) for name in self._blueprint.children)

@@ -29,7 +29,7 @@ def test_the_tables_list_the_recorded_versions_and_no_others():
 @pytest.mark.parametrize("name", families.SIGNS)
 def test_the_plain_digests_are_up_to_date(name):
     listed = {(method, digest) for owner, method, digest, home in LISTED if (owner, home) == (name, PLAIN)}
-    now = {(method, digest) for method, digest, _ in plain_versions(name)}
+    now = {(method, digest) for method, digest, *_ in plain_versions(name)}
     assert listed == {(method, digest) for method, digest in now if method in dict(listed)}
 
 
@@ -41,6 +41,13 @@ def test_a_step_has_a_plain_version_and_takes_the_arguments_of_every_version(nam
         if (version.family, version.name) == (name, row.name):
             theirs = version.parameters.split(",")
             assert ours[1 : len(theirs)] == theirs[1:]
+
+
+@pytest.mark.parametrize(("name", "row"), [each for each in ROWS if each[1].spellings], ids=lambda value: value[0][:40])
+def test_the_normal_forms_are_those_of_the_versions(name, row):
+    real = {each.normal_form for each in versions.recorded() if (each.family, each.name) == (name, row.name)}
+    plain = {form for method, _, _, form in plain_versions(name) if method == row.name}
+    assert set(row.spellings.normal_forms) == real | plain
 
 
 def test_the_engine_names_no_family():

@@ -1,9 +1,11 @@
 """Reads versions.txt, which says what the repositories' methods are. tests/upstream holds it to their checkouts."""
 
 import ast
+import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+from fusedops.networks import catalogue, normal_forms
 from fusedops.networks.digests import digest
 
 
@@ -13,6 +15,7 @@ class Version(NamedTuple):
     digest: str
     repository: str
     parameters: str
+    normal_form: str = ""
 
 
 def recorded():
@@ -20,10 +23,18 @@ def recorded():
     return [Version(*line.split()) for line in lines if not line.startswith("#")]
 
 
+def _normal_form(name, definition):
+    with contextlib.suppress(normal_forms.Unsupported):
+        if name in {row.name for row in catalogue.load().with_spellings}:
+            return normal_forms.of(definition, {}, {}).digest
+    return ""
+
+
 def within(tree):
-    """The name, digest and parameters of each of a module's functions and methods."""
+    """The name, digest, parameters and normal form of each of a module's functions and methods."""
     for node in tree.body:
         members, prefix = (node.body, f"{node.name}.") if isinstance(node, ast.ClassDef) else ([node], "")
         for member in members:
             if isinstance(member, ast.FunctionDef):
-                yield prefix + member.name, digest(member), ",".join(each.arg for each in member.args.args)
+                name, parameters = prefix + member.name, ",".join(each.arg for each in member.args.args)
+                yield name, digest(member), parameters, _normal_form(name, member)

@@ -136,6 +136,7 @@ def test_cibuildwheel_parses_each_cell(target):
     assert options.manylinux_images[target.processor] == "localhost/our-image"
     assert inside["CUDA_HOME"].startswith(str(image.PREFIX))
     assert re.search(rf"/manylinux_2_28_{target.processor}@sha256:\w{{64}}$", container.pinned_base(target))
+    assert not options.audit_command
     assert options.container_engine.name == "podman"
 
 

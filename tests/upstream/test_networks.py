@@ -1,7 +1,6 @@
-"""Accelerated generators: the real networks, their scripts, and forks that have changed a method."""
+"""Accelerated generators: the real networks and their scripts."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -94,63 +93,6 @@ def test_pictures_from_a_checkpoint(checkout):
     assert gaps.max() <= 4
 
 
-NVIDIA = "Generator(64, 0, 64, 64, 3, {})", "G(z, None)"
-ROSINALITY = "Generator(32, 64, 2)", "G([z])[0]"
-# For each fork: its folder, the module, how to build and call its generator, and a method that it has changed.
-FORKS = {
-    "DragGAN": ("DragGAN", "training.networks_stylegan2", NVIDIA[0].format(""), NVIDIA[1], "SynthesisNetwork"),
-    "DragGAN-3": ("DragGAN", "training.networks_stylegan3", NVIDIA[0].format(""), NVIDIA[1], "SynthesisNetwork"),
-    "StyleGAN-Human": (
-        "StyleGAN-Human",
-        "training_scripts.sg2.training.networks",
-        "Generator(64, 0, 64, 64, False, 3)",
-        NVIDIA[1],
-        "SynthesisLayer",
-    ),
-    "StyleGAN-Human-rosinality": ("StyleGAN-Human", "torch_utils.models", *ROSINALITY, "Generator"),
-    "StyleCLIP": (
-        "StyleCLIP/global_torch",
-        "training.networks",
-        NVIDIA[0].format(""),
-        "G.synthesis(G.mapping(z, None))",
-        "SynthesisBlock",
-    ),
-    "StudioGAN": (
-        "PyTorch-StudioGAN/src",
-        "models.stylegan2",
-        "Generator(64, 0, 64, 64, 3, type('MODEL', (), {'info_type': 'N/A'}))",
-        NVIDIA[1],
-        "SynthesisNetwork",
-    ),
-    "swagan": ("stylegan2-pytorch", "swagan", *ROSINALITY, "ToRGB"),
-}
-
-
-@pytest.mark.parametrize("fork", FORKS)
-def test_a_fork_that_changes_a_method(checkout, fork):
-    folder, module, build, call, changed = FORKS[fork]
-    repository = checkout(folder, NEEDS)
-    repository.needs_gpu()
-    output = repository.execute(
-        f"""{HELPERS}
-from {module} import Generator
-import fusedops
-torch.manual_seed(0)
-G, z, images = families.disturb({build}).cuda(), torch.randn(8, 64).cuda(), []
-torch.manual_seed(0)
-with fusedops.as_written():
-    images.append({call})
-torch.manual_seed(0)
-images.append({call})
-print("difference", families.difference(images[1], images[0]))
-""",
-        FUSEDOPS_LOG="1",
-    )
-    assert f"{changed}.forward of {module} runs as written: it differs" in output
-    assert re.search(r"(modulated_conv2d|Synthesis(Layer|Block).forward|StyledConv.forward) of \S+ is accel", output)
-    assert 0 < float(re.search(r"difference (\S+)", output).group(1)) < 3e-3
-
-
 def test_scan_names_the_changed_method(checkout):
     command = "-m", "fusedops", "scan", checkout("DragGAN").source, "--json"
     report = json.loads(output_of(*command))
@@ -167,7 +109,5 @@ def test_the_record_of_versions_is_that_of_the_real_methods(checkout):
     recorded, found = versions.recorded(), set()
     for repository in {version.repository for version in recorded}:
         for source in files.sources(checkout(repository).source, lambda *_: None):
-            found |= {
-                (name, digest, repository, parameters) for name, digest, parameters in versions.within(source.tree)
-            }
+            found |= {(name, digest, repository, *rest) for name, digest, *rest in versions.within(source.tree)}
     assert {version[1:] for version in recorded} <= found

@@ -102,7 +102,7 @@ def to_rgb(
 
 def drawing_noise(inject: Callable[..., Tensor], draws: Draws) -> Callable[..., Tensor]:
     def with_noise(self: Twin, image: Tensor, noise: Tensor | None = None) -> Tensor:
-        return inject(self, image, draws.randn(len(image), 1, *image.shape[2:]) if noise is None else noise)
+        return inject(self, image, noise=draws.randn(len(image), 1, *image.shape[2:]) if noise is None else noise)
 
     return with_noise
 

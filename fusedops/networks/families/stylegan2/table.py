@@ -8,7 +8,7 @@ from typing import Any
 from fusedops.networks.draws import with_our_torch
 from fusedops.networks.families.shared import dense, gradfix
 from fusedops.networks.families.stylegan2 import augmentation, discriminator, generator
-from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Unshaped
+from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Spellings, Unshaped
 from fusedops.networks.twins import Twin
 
 
@@ -43,6 +43,7 @@ METHODS = [
         "FullyConnectedLayer.forward",
         {"a2f2b05d6877efdd": "stylegan3", "f5a8e3be47aea86a": PLAIN},
         generator.fully_connected,
+        spellings=Spellings((), ("620aab1b406c9c11", "c977a50e84d30f4c")),
         tensors=dense.TENSORS,
     ),
     Method(
@@ -62,6 +63,7 @@ METHODS = [
         "SynthesisLayer.forward",
         {"068a038d71967676": "stylegan3", "0e1efd18158f8b95": "stylegan2-ada-pytorch", "e046148f6d083a9f": PLAIN},
         generator.layer,
+        spellings=Spellings(("fused_modconv", "gain", "noise_mode"), ("4ec4643177652ee7", "40d5616573480e1d")),
         tensors={**_CONVOLUTION, **_FILTER, "noise_strength": (), "noise_const": Unshaped.ANY},
         is_entry=True,
         drawing=with_our_torch,
@@ -70,6 +72,7 @@ METHODS = [
         "ToRGBLayer.forward",
         {"73d2bcd331bad577": "stylegan3", "9e447d0200a3be16": PLAIN},
         generator.to_rgb,
+        spellings=Spellings(("fused_modconv",), ("7a0e26c8645107b3", "3135cf2203bfaec7")),
         tensors=_CONVOLUTION,
         is_entry=True,
     ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusedops.networks.families.shared import gradfix
 from fusedops.networks.families.stylegan2.table import mapping_averages, uses_float16
 from fusedops.networks.families.stylegan3 import generator
-from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Unshaped
+from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Spellings, Unshaped
 
 
 def _magnitudes(arguments: Arguments) -> tuple[str, ...]:
@@ -42,6 +42,9 @@ METHODS = [
         "SynthesisLayer.forward",
         {"5a654b338df764fc": "stylegan3", "2cd7e3706d0ced2e": PLAIN},
         generator.layer,
+        spellings=Spellings(
+            ("force_fp32", "is_torgb", "noise_mode", "update_emas"), ("94fa8cdc5d94b320", "d78533f021ecc0e9")
+        ),
         tensors={
             "weight": ("out_channels", "in_channels", "conv_kernel", "conv_kernel"),
             "bias": ("out_channels",),

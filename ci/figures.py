@@ -12,6 +12,10 @@ from ci import environments
 from fusedops.toolchain.commands import run
 
 PAGE = ROOT / "docs" / "performance.md"
+# The cases that the page shows: one of each kind. The reports have the rest.
+_STYLEGAN = r"bias_act (fp16 16x128x256x256( .backward)?|per call \S+ \S+)|upfirdn2d (blur|up 2|down 2) fp16 16x\S+"
+_STYLEGAN += r"|filtered_lrelu [TR] \S+ \S+"
+_APEX = r"\w+_norm bf16 16384x4096( backward)?|(FusedAdam|multi_tensor_lamb) .*"
 _HEADINGS = {"nvidia": "NVIDIA", "eager": "Eager", "compile": "`torch.compile`"}
 
 
@@ -40,30 +44,16 @@ def _cases(pattern: str, peers: list[str]) -> str:
             *(_time(row, peer) for peer in peers),
         ]
         for row in _rows("default")
-        if re.match(pattern, row["case"])
+        if re.fullmatch(pattern, row["case"])
     ]
     return _table(["Case", "fusedops", "Of copy", *(_HEADINGS.get(peer, peer) for peer in peers)], lines)
-
-
-def _layers() -> str:
-    rows = _rows("layers")
-    columns = [rows[start : start + len(rows) // 4] for start in range(0, len(rows), len(rows) // 4)]
-    names = [*map(str, range(len(columns[0]) - 1)), "Sum"]
-    lines = [
-        [name, *(f"{_time(row, 'fusedops')} / {_time(row, 'nvidia')}" for row in across)]
-        for name, *across in zip(names, *columns, strict=True)
-    ]
-    sums = [column[-1]["microseconds"] for column in columns]
-    lines.append(["Times as fast", *(f"{times['nvidia'] / times['fusedops']:.1f}" for times in sums)])
-    return _table(["Layer", "-T forward", "-T with backward", "-R forward", "-R with backward"], lines)
 
 
 def with_tables(page: str) -> str:
     """Each table follows a comment that names it."""
     tables = {
-        "stylegan": _cases("bias_act|upfirdn2d|filtered_lrelu", ["nvidia", "rosinality", "eager", "compile"]),
-        "layers": _layers(),
-        "apex": _cases(r"\w+_norm|multi_tensor|Fused", ["apex", "eager", "compile"]),
+        "stylegan": _cases(_STYLEGAN, ["nvidia", "rosinality", "eager", "compile"]),
+        "apex": _cases(_APEX, ["apex", "eager", "compile"]),
     }
     return re.sub(r"(<!-- table: (\w+) -->\n)(\|.*\n)*", lambda found: f"{found[1]}{tables[found[2]]}\n", page)
 

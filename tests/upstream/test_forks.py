@@ -26,7 +26,14 @@ FORKS = {
     "DragGAN-3": Fork("DragGAN", "training.networks_stylegan3", *NVIDIA),
     "DualStyleGAN": Fork("DualStyleGAN", "model.stylegan.model"),
     "few-shot": Fork("few-shot-gan-adaptation", "model"),
-    "GPEN": Fork("GPEN/face_model", "gpen_model", "Generator(size, 512, 2, device='cuda')", is_fused=False),
+    "GPEN": Fork(
+        "GPEN/face_model",
+        "gpen_model",
+        "Generator(size, 512, 2, device='cuda')",
+        "G([z], noise=[z.new_ones(len(z), G.channels[s], s, s) "
+        "for s in sorted([*G.channels] * 2)[1:] if s <= size])[0]",
+        is_fused=False,
+    ),
     "HairCLIP": Fork("HairCLIP", "models.stylegan2.model"),
     "HFGI": Fork("HFGI", "models.stylegan2.model", call="G([z], None)[0]"),
     "hyperstyle": Fork("hyperstyle", "models.stylegan2.model"),
@@ -59,17 +66,17 @@ import json, fusedops
 from {fork.module} import *
 size, images = 64, []
 G, z = families.disturb({fork.build}).cuda(), torch.randn(8, 512).cuda()
-for _ in range(5):
-    torch.manual_seed(0)
-    images.append({fork.call})
 with fusedops.as_written():
+    torch.manual_seed(0)
+    wanted = {fork.call}
+for _ in range(5):
     torch.manual_seed(0)
     images.append({fork.call})
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
 planned = [each for each in G.modules() if isinstance(learned.outcomes.get(each), Plan)]
 fused = {{layer for each in planned if not learned.outcomes[each].declined for layer in families.layers(each)}}
-errors = [families.difference(image, images[-1]) for image in images[:-1]]
+errors = [families.difference(image, wanted) for image in images]
 print(json.dumps([fused == set(families.layers(G)), max(errors)]))
 """
 

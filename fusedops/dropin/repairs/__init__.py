@@ -1,4 +1,4 @@
-"""Small fixes, in memory, for what stops research code on today's libraries. docs/drop-in.md has the table.
+"""Small fixes, in memory, for what stops research code on today's libraries. docs/repairs.md has the table.
 
 An additive repair only turns an error into the old behaviour, so it may serve any program. The others wait for known
 content. Each repair is handed a module that has been imported in full, and imports no other library.

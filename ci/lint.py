@@ -16,7 +16,7 @@ def main() -> None:
     tools = environments.scripts(environments.tools())
     checkers = conda.prefix_with("checkers", "actionlint=1.7.12", "shellcheck") / "bin"
     folders, suffixes = (
-        (ROOT / "csrc", ROOT / "ci", ROOT / "tests", ROOT / "fusedops" / "builder"),
+        (ROOT / "csrc", ROOT / "ci", ROOT / "docs", ROOT / "tests", ROOT / "fusedops" / "builder"),
         (".cpp", ".cu", ".cuh", ".h"),
     )
     native = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
@@ -29,7 +29,12 @@ def main() -> None:
         [tools / "clang-format", "--dry-run", "--Werror", *native],
         [checkers / "actionlint", *workflows],  # It runs shellcheck on every `run:` too.
         [tools / "zizmor", "--offline", "--quiet", *workflows],
-        [checkers / "shellcheck", ".ci/run", *sorted((ROOT / "fusedops/dropin/startup/bin").iterdir())],
+        [
+            checkers / "shellcheck",
+            ".ci/run",
+            "ci/free_disk.sh",
+            *sorted((ROOT / "fusedops/dropin/startup/bin").iterdir()),
+        ],
     ]
     torch = environments.site_packages(environments.torch_environment("current"))  # For mypy.
     variables = {"PATH": environments.path_with(checkers), "PYTHONPATH": str(torch)}

@@ -24,6 +24,7 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.11"
+      - run: bash ci/free_disk.sh
       - run: bash .ci/run
 
   windows:
@@ -37,5 +38,6 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.11"
+      - run: bash ci/free_disk.sh
       - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends wine wine64
       - run: python ci/run_windows_tests.py

@@ -47,6 +47,7 @@ jobs:
     env:
       LINE: ${{ matrix.line }}
       PLATFORM: ${{ matrix.platform }}
+      FUSEDOPS_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }} # For the nvcc of cu118.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -54,6 +55,7 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.11"
+      - run: bash ci/free_disk.sh
       - if: matrix.platform != 'any'
         run: python ci/build_wheel.py "$LINE" --platform "$PLATFORM" --container
       - if: matrix.platform == 'any'
@@ -86,6 +88,7 @@ jobs:
         with:
           name: built-${{ matrix.line }}-${{ matrix.platform }}
           path: wheelhouse
+      - run: bash ci/free_disk.sh
       - env:
           ENVIRONMENT: ${{ matrix.environment }}
         run: |
@@ -117,6 +120,7 @@ jobs:
         with:
           name: built-${{ matrix.line }}-windows-x64
           path: wheelhouse
+      - run: bash ci/free_disk.sh
       - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends wine wine64
       - run: python ci/run_windows_tests.py --wheel wheelhouse
       - run: python ci/release.py passed wheelhouse wine marks

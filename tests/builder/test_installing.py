@@ -4,10 +4,13 @@ import base64
 import hashlib
 import importlib.util
 import platform
+import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,6 +171,15 @@ def test_its_own_prebuilt_wheel_comes_first(fresh, tmp_path, prebuilt):
     output = fresh.fusedops("install", root, PREBUILT=made if prebuilt != "is missing" else tmp_path / "absent")
     assert ("compiling" in output) == (prebuilt != "works")
     assert fresh.output("-c", ANSWER) == ("1" if prebuilt == "works" else "42")
+
+
+def test_the_tutorials_extension(fresh, tmp_path):
+    docs = Path(__file__).parents[2] / "docs"
+    shutil.copytree(docs / "example", tmp_path / "docs" / "example")
+    shown = (docs / "tutorial.md").read_text("utf-8").partition("$ fusedops install ")[2].partition("```")[0]
+    target, *_, last_line, check = shown.splitlines()
+    assert fresh.fusedops("install", target, cwd=tmp_path).endswith(last_line)
+    fresh.output(*shlex.split(check)[2:])
 
 
 def test_a_failure_comes_last_and_installs_nothing(fresh, tmp_path):

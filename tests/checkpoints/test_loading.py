@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +78,16 @@ def test_it_is_accelerated_on_the_device_that_it_moves_to(load, kernel_device, f
 def test_other_source_is_refused(load, edit, words):
     with pytest.raises(CheckpointError, match=f"network.pkl has .*{words}.*load_network_pkl"):
         load(files.persistent(files.stylegan2_generator(), edit))
+
+
+def test_the_tutorials_code(tmp_path, monkeypatch, capsys):
+    (tmp_path / "network.pkl").write_bytes(files.persistent(files.stylegan2_generator()))
+    tutorial = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(tutorial.partition("```python\n")[2].partition("```")[0], names)
+    assert names["images"].shape[:2] == (1, 3)
+    assert capsys.readouterr().out.startswith("Generator is ")
 
 
 def test_settings_that_our_networks_lack_are_refused(load):

@@ -24,13 +24,13 @@ _numbers = itertools.count()
 @pytest.fixture
 def make(tmp_path, monkeypatch, kernel_device):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(scope, "is_everything", False)
 
     def generator(*edit):
         name = f"fork_{next(_numbers)}"
         (tmp_path / f"{name}.py").write_text(SOURCE.replace(*edit) if edit else SOURCE)
         importlib.invalidate_caches()
         module = importlib.import_module(name)
+        monkeypatch.setattr(scope, "is_everything", False)  # Under the drop-in, that import has set it.
         network = module.Generator(module.MappingNetwork(8, 0, 8, 6, 1), module.SynthesisNetwork([8, 8, 8], 8))
         return network.to(kernel_device).requires_grad_(False)
 

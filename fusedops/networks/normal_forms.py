@@ -13,6 +13,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 from fusedops.networks import digests
 
 _MOST_STATEMENTS = 5000  # Over all paths. The known layers have under a tenth of that.
+_LONGEST_VALUE = 10_000  # Characters. Each `x = x * x` doubles them.
 _METADATA = {"shape", "ndim", "dtype"}
 _CONSTANTS = ("Constant", "Num", "Str", "Bytes", "NameConstant")
 # Where `view` works it gives what `reshape` does, and where it does not, the first check meets the author's error.
@@ -52,17 +53,25 @@ def is_constant(node: ast.AST) -> bool:
     return type(node).__name__ in _CONSTANTS
 
 
+def _is_harmless(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "id", None) in ("int", "len")
+    return type(node).__name__ != "NamedExpr"
+
+
 def _is_about_shapes(statement: ast.stmt) -> bool:
     """A check that reads no tensor's values has one outcome for a signature, which the first comparison meets."""
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return getattr(statement.value.func, "attr", None) == "assert_shape"
+        call = statement.value
+        within = (node for node in ast.walk(call) if node is not call)
+        return getattr(call.func, "attr", None) == "assert_shape" and all(map(_is_harmless, within))
     if not isinstance(statement, ast.Assert):
         return False
     nodes = list(ast.walk(statement.test))
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     items = [node.value for node in nodes if isinstance(node, ast.Subscript)]
-    has_call = any(isinstance(node, ast.Call) for node in nodes)
-    return not has_call and attributes <= _METADATA and all(isinstance(item, ast.Attribute) for item in items)
+    reads_metadata = attributes <= _METADATA and all(isinstance(item, ast.Attribute) for item in items)
+    return reads_metadata and all(map(_is_harmless, nodes))
 
 
 def flags_of(definition: ast.FunctionDef) -> Iterator[str]:
@@ -163,6 +172,8 @@ class _Path:
         return self.event(f"{function}({','.join(f'{place}={each.text}' for place, each in given.items())})")
 
     def assign(self, target: ast.expr, value: _Value) -> None:
+        if len(value.text) > _LONGEST_VALUE:
+            raise Unsupported
         if isinstance(target, ast.Name):
             self.names[target.id] = value
         elif isinstance(target, (ast.Tuple, ast.List)):

@@ -74,6 +74,8 @@ def _test(wheel: Path, name: str, pytest_arguments: list[str], is_current: bool,
         if "libraries" in versions and platform.machine() == "x86_64":  # The old releases have no other wheels.
             pythons = map(environments.python_of, environments.old_libraries())
             variables["FUSEDOPS_TEST_OLD_PYTHONS"] = os.pathsep.join(map(str, pythons))
+        left_out = versions.get("leaves_out", ()) if is_whole else ()
+        command += [f"--ignore={ROOT}/tests/networks/test_{topic}.py" for topic in left_out]
         # Only the newest Python measures coverage at next to no cost.
         report = Path(elsewhere.name, "coverage.json") if is_whole and name == "newest" else None
         command += coverage_check.pytest_arguments(report) if report else []

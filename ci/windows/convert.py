@@ -38,7 +38,8 @@ def common_flags(line: Line) -> list[str]:
 def host_side_flags(line: Line) -> list[str]:
     """For a .cu file. The version chooses how its kernels are registered with the runtime."""
     flags = ["-xcuda", "--cuda-host-only", "-nocudainc", "-nocudalib", f"-include{Path(__file__).parent}/host_side.h"]
-    version = "-target-sdk-version={}.{}".format(*line.release)
+    # clang takes a release that it does not know for one from before CUDA 9.2. Nothing has changed here since 10.1.
+    version = "-target-sdk-version={}.{}".format(*min(line.release, (12, 1)))
     return [*flags, "-Xclang", version, "-Xclang", "-fcuda-allow-variadic-functions"]
 
 

@@ -86,13 +86,12 @@ def reinstall() -> str:
     return f"{_python(sys.executable, False)} ci/build_wheel.py cu121 --install"
 
 
-def _build(facts: dict[str, Any], *arguments: str) -> str:
+def _build(facts: dict[str, Any], line: str) -> str:
+    command = f"{_own_python(facts)} ci/build_wheel.py {line} --install"
     if facts["system"]["runs_build_scripts"]:
-        return f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
-    return (
-        "# The build cannot start from Python 3.7 alone. Install conda, or any later Python beside it. Then:\n"
-        f"{_own_python(facts)} ci/build_wheel.py {' '.join(arguments)} --install"
-    )
+        return command
+    first = "# The build cannot start from Python 3.7 alone. Install conda, or any later Python beside it. Then:\n"
+    return first + command
 
 
 def install_pure_wheel(facts: dict[str, Any]) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fusedops.ops.filters import setup_filter as setup_filter
     from fusedops.ops.filters import upsample2d as upsample2d
     from fusedops.ops.grid_sample import grid_sample as grid_sample
+    from fusedops.ops.group_norm import group_norm as group_norm
     from fusedops.ops.layer_norm import layer_norm as layer_norm
     from fusedops.ops.layer_norm import rms_norm as rms_norm
     from fusedops.ops.modulated_conv2d import modulated_conv2d as modulated_conv2d
@@ -44,6 +45,7 @@ _HOMES = {
     "filtered_lrelu": "ops.filtered_lrelu",
     "fused_leaky_relu": "ops.bias_act",
     "grid_sample": "ops.grid_sample",
+    "group_norm": "ops.group_norm",
     "layer_norm": "ops.layer_norm",
     "load": "checkpoints.loading",
     "modulated_conv2d": "ops.modulated_conv2d",

@@ -88,6 +88,27 @@ def without_autocast(x: torch.Tensor) -> ContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if TORCH_VERSION >= (1, 10) else torch.cuda.amp.autocast(False)
 
 
+CAN_SET_AUTOCAST = TORCH_VERSION >= (1, 11)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if TORCH_VERSION < (2, 4):
+        return cuda_autocast_dtype() if device.type == "cuda" else None
+    return torch.get_autocast_dtype(device.type) if is_autocasting() and is_autocasting_on(device.type) else None
+
+
+def autocast_to(dtype: torch.dtype | None, x: torch.Tensor) -> ContextManager[Any]:
+    """None turns it off. It keeps no cast weights, which a graph or a tape would take for constants."""
+    return without_autocast(x) if dtype is None else torch.autocast(x.device.type, dtype, cache_enabled=False)
+
+
+def dropout_mask(blank: torch.Tensor, p: float) -> torch.Tensor:
+    """True where dropout would keep an element of such a tensor. It draws the same random numbers."""
+    if blank.is_cuda and TORCH_VERSION >= (1, 12):
+        return torch.native_dropout(blank, p, True)[1]
+    return torch.dropout(blank.fill_(1), p, True) != 0
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, less the microseconds that it spends on torch.func, for callers that have ruled that out."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]

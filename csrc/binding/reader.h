@@ -9,10 +9,12 @@
 #include "binding/replay.h"
 #include "binding/tensors.h"
 #include "filtered_lrelu/filtered_lrelu.h"
+#include "group_norm/group_norm.h"
 #include "layer_norm/layer_norm.h"
 #include "modulate/modulate.h"
 #include "multi_tensor/multi_tensor.h"
 #include "residual_block/residual_block.h"
+#include "scaled_conv/scaled_conv.h"
 #include "softmax/softmax.h"
 #include "styled_act/styled_act.h"
 #include "upfirdn2d/upfirdn2d.h"
@@ -94,6 +96,25 @@ class Reader {
     (*this)(p.dx, p.d_weight, p.d_bias, p.dy, p.z, p.weight, p.bias, p.mean, p.invvar, p.workspace, p.shape, p.eps,
             p.rms, p.z_is_output);
   }
+  void read(GroupShape& s) { (*this)(s.dtype, s.batch, s.channels, s.pixels, s.groups, s.channels_last, s.processors); }
+  void read(Table& t) { (*this)(t.data, t.dtype, t.image_stride, t.channel_stride); }
+  void read(Normalization& n) {
+    (*this)(n.x, n.shape, n.scale, n.offset, n.weight, n.bias, n.mask, n.activation, n.alpha, n.eps, n.keep);
+  }
+  void read(GroupNormParams& p) { (*this)(p.y, p.y_dtype, p.statistics, p.workspace, p.gain, p.norm); }
+  void read(GroupNormBackwardParams& p) {
+    (*this)(p.du, p.sums, p.workspace, p.statistics, p.dy, p.du_dtype, p.dy_dtype, p.dy_scale, p.dy_image_scale,
+            p.norm);
+  }
+  void read(ScaleWeightsParams& p) {
+    (*this)(p.scaled, p.scales, p.gains, p.w, p.first, p.second, p.outputs, p.inputs, p.transposed, p.input_limit,
+            p.weight_limit);
+  }
+  void read(CombineParams& p) {
+    (*this)(p.y, p.x, p.residual, p.y_dtype, p.x_dtype, p.residual_dtype, p.tail, p.scale, p.image_scale, p.offset,
+            p.batch, p.pixels, p.channels, p.tail_channels, p.gain);
+  }
+  void read(ExtentsParams& p) { (*this)(p.extents, p.workspace, p.x, p.shape); }
   void read(Scores& s) { (*this)(s.dtype, s.batch, s.heads, s.queries, s.keys, s.scale, s.causal); }
   void read(SoftmaxParams& p) { (*this)(p.y, p.x, p.mask, p.mask_is_shared, p.scores); }
   void read(SoftmaxBackwardParams& p) { (*this)(p.dx, p.dy, p.y, p.scores); }

@@ -18,6 +18,7 @@ _TRAINED = {
     "bias_act": ("x", "b"),
     "upfirdn2d": ("x",),
     "filtered_lrelu": ("x", "b"),
+    "group_norm": ("x", "weight", "bias"),
     "layer_norm": ("input", "weight", "bias"),
     "rms_norm": ("input", "weight"),
 }
@@ -49,7 +50,7 @@ class Case(NamedTuple):
         """Small enough for a CPU."""
         if len(self.shape) == 2:
             return self._replace(shape=(64, self.shape[1]))
-        return self._replace(shape=(1, min(self.shape[1], 4), *self.shape[2:]))
+        return self._replace(shape=(1, min(self.shape[1], self.options.get("num_groups", 4)), *self.shape[2:]))
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         x = torch.randn(self.shape, device=device).to(self.dtype)
@@ -170,7 +171,17 @@ def _norm_cases() -> list[Case]:
     ]
 
 
+def _group_norm_cases() -> list[Case]:
+    """The first has groups that one block can hold. The second's are read twice."""
+    return [
+        Case("group_norm", "swish", dtype, shape, {"num_groups": 32, "act": "swish"}, channels_last=True, mode=mode)
+        for shape in ((512, 128, 32, 32), (8, 128, 256, 256))
+        for dtype, mode in ((torch.float32, "forward"), (torch.float16, "forward"), (torch.float32, "gradient"))
+    ]
+
+
 def all_cases() -> list[AnyCase]:
     layers = _stylegan3_cases("T") + _stylegan3_cases("R")
     samples = [case._replace(label=case.label[0], group="") for case in layers if case.label.endswith("layer 8")]
-    return [*_bias_act_cases(), *_upfirdn2d_cases(), *samples, *_norm_cases(), *list_cases(), *layers]
+    norms = _norm_cases() + _group_norm_cases()
+    return [*_bias_act_cases(), *_upfirdn2d_cases(), *samples, *norms, *list_cases(), *layers]

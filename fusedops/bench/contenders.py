@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Callable, Optional
 
 import torch
+from torch.nn import functional
 
 import fusedops
 from fusedops._compat import torch_compile
@@ -30,8 +31,12 @@ def eager(case: AnyCase) -> Op | None:
     """torch's own op if it has one; else the reference twin in the input's dtype, its arguments parsed beforehand."""
     if isinstance(case, ListCase):
         return torch_op(case)
+    if case.op == "group_norm":
+        return lambda x, num_groups, weight, bias, **_: functional.silu(
+            functional.group_norm(x, num_groups, weight, bias)
+        )
     if case.op.endswith("_norm"):
-        return getattr(torch.nn.functional, case.op, None)
+        return getattr(functional, case.op, None)
     options = case.options
     if case.op == "bias_act":
         formula = bias_act.make_formula(options["act"], None, None, options["clamp"])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from types import FunctionType
+import operator
+from types import FunctionType, SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
 from fusedops.graphs.keys import is_opaque
-from fusedops.networks import callees, definitions, recognition, signatures
+from fusedops.networks import callees, definitions, recognition, signatures, torch_layers
 from fusedops.networks.methods import Method, Shape, Unshaped
 from fusedops.networks.steps import is_contiguous
 from fusedops.networks.twins import Blueprint
@@ -45,6 +46,19 @@ def _check_attributes(kind: type, method: Method, read: frozenset[str], attribut
             raise Unusual(f"{kind.__name__}.{name} has an unusual type, shape or memory layout")
 
 
+def _nested_settings(module: nn.Module, method: Method) -> dict[str, object]:
+    """Stand-ins for the objects that the method reads settings from, with those settings alone."""
+    root = SimpleNamespace()
+    for path in method.nested_settings:
+        (*way, name), value, holder = path.split("."), operator.attrgetter(path)(module), root
+        if is_opaque(value):
+            raise Unusual(f"{type(module).__name__}.{path} is not a number or a string")
+        for part in way:
+            holder = vars(holder).setdefault(part, SimpleNamespace())
+        setattr(holder, name, copy.deepcopy(value))
+    return vars(root)
+
+
 def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | None = None) -> Blueprint:
     """For a module that has been recognised, and its `forward`."""
     kind, state = type(module), vars(module)
@@ -55,7 +69,10 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
     public = {name: state[name] for name in signatures.public_among(tuple(state))}
     absent = dict.fromkeys(name for name, child in state["_modules"].items() if child is None)
     attributes = {**public, **state["_parameters"], **state["_buffers"], **absent}
-    _check_attributes(kind, method, callees.attributes_read(function.__code__), attributes)
+    nested = _nested_settings(module, method)
+    _check_attributes(kind, method, callees.attributes_read(function.__code__).difference(nested), attributes)
+    if function in torch_layers.METHODS and not torch_layers.is_usual(attributes):
+        raise Unusual(f"one of its {kind.__name__} layers works in place, or has other unusual settings")
     tensors = [name for name, value in attributes.items() if isinstance(value, Tensor)]
     settings = {name: copy.deepcopy(value) for name, value in attributes.items() if not is_opaque(value)}
     children = {
@@ -69,4 +86,6 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
         obstacle = variant.obstacle({**attributes, **state["_modules"]}, variants)
         if obstacle:
             raise Unusual(f"{kind.__name__}: {obstacle}")
-    return Blueprint(method, function, settings, tensors, children, variant)
+    return Blueprint(
+        method, torch_layers.ON_TWINS.get(function, function), {**settings, **nested}, tensors, children, variant
+    )

@@ -68,6 +68,10 @@ def _home(value: object) -> str:
     return _package(value.__module__ if isinstance(value, type) else type(value).__module__)
 
 
+def is_of_library(function: object) -> bool:
+    return _home(function) in _LIBRARIES
+
+
 def _copied(value: object) -> object:
     return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
 
@@ -82,6 +86,8 @@ class Callees:
         self.functions: list[FunctionType] = []  # The methods, and all that they call apart from libraries.
         for method in methods:
             self._follow(definitions.unwrapped(method), False)
+        first = definitions.method_of(self.functions[0])
+        self.nested_settings = first.nested_settings if first else ()
         self._namespaces = [namespace for namespace, _ in self._places.values()]
         self._names = [name for _, name in self._places.values()]
         self._values = self._present_values()
@@ -120,7 +126,7 @@ class Callees:
             return
         self.functions.append(function)
         is_ours = _home(function) == "fusedops"
-        method = None if is_ours else definitions.method_of(function)
+        method = None if is_ours or is_of_library(function) else definitions.method_of(function)
         is_within_op = is_within_op or (method is not None and method.is_op)
         for root, *attributes in names_read(function.__code__):
             value = function.__globals__.get(root)
@@ -141,7 +147,7 @@ class Callees:
             callee = definitions.unwrapped(value)
             if not _is_original(callee, name, namespace, is_within_op):
                 self.obstacle, self.culprit = f"it calls {name}, {_fault_of(callee)}", callee
-            elif isinstance(callee, FunctionType) and _home(callee) not in _LIBRARIES:
+            elif isinstance(callee, FunctionType) and not is_of_library(callee):
                 self._follow(callee, is_within_op)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import time
 from typing import Callable, Iterator, NamedTuple, Sequence
 
@@ -53,6 +54,7 @@ class _Trial(NamedTuple):
 
     seed: int
     gain: int
+    ignores_autocast: bool = False
 
 
 class _Inconclusive(Exception):
@@ -135,9 +137,11 @@ class _Check:
 
     def _wanted(self, paths: Sequence[Path], attempt: int, trial: _Trial | None = None) -> list[Samples]:
         self.make_room()
+        is_exact = trial is not None and trial.ignores_autocast
+        theirs = functools.partial(evaluation.evaluate_without_autocast, self._plan) if is_exact else self._as_written
         try:
             with _without_cudnn_trials():
-                wanted = [self._samples(self._as_written, path, attempt, trial) for path in paths]
+                wanted = [self._samples(theirs, path, attempt, trial) for path in paths]
         except Exception as error:
             raise _Inconclusive(type(error).__name__) from None
         if not all(map(comparison.are_finite, wanted)):
@@ -148,13 +152,16 @@ class _Check:
     def _beyond_rounding(self, ours: Samples, theirs: Samples, path: Path, attempt: int) -> str | None:
         tolerance = _GRADIENT_TOLERANCE if path else _RESULT_TOLERANCE
         difference = comparison.difference(ours, theirs, tolerance)
-        for number, gain in enumerate(_TRIAL_GAINS, 1):
+        trials = [_Trial(number * _ATTEMPTS + attempt, gain) for number, gain in enumerate(_TRIAL_GAINS, 1)]
+        if self._plan.autocast:  # Small weights underflow there, which rounding them a little more does not show.
+            trials.insert(0, trials[0]._replace(ignores_autocast=True))
+        for trial in trials:
             if difference is None:
                 break
             try:
-                (rounded,) = self._wanted([path], attempt, _Trial(number * _ATTEMPTS + attempt, gain))
+                (rounded,) = self._wanted([path], attempt, trial)
             except _Inconclusive:
-                if gain == 1:  # A larger gradient may overflow, which shows nothing.
+                if trial.gain == 1:  # A larger gradient may overflow, which shows nothing.
                     raise
             else:
                 difference = comparison.difference(ours, theirs, tolerance, rounded)

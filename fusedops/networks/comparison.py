@@ -31,7 +31,8 @@ def _sample(tensor: Tensor, with_strides: bool) -> Sample:
     description = f"{tensor.dtype} {list(tensor.shape)}"
     if with_strides:
         description += f" with strides {[step for step, size in zip(tensor.stride(), tensor.shape) if size > 1]}"
-    flat, step = tensor.detach().reshape(-1), tensor.numel() // _MOST_VALUES | 1  # Odd, to fall on every column.
+    flat = (torch.view_as_real(tensor + 0) if tensor.is_complex() else tensor).detach().reshape(-1)
+    step = len(flat) // _MOST_VALUES | 1  # Odd, to fall on every column.
     values = flat[::step].cpu().double() * math.sqrt(step)
     return Sample(description, values, math.isfinite(flat.sum(dtype=torch.float32)))
 

@@ -7,16 +7,35 @@ inputs, so it has no random state either.
 
 from __future__ import annotations
 
+import dataclasses
 from types import FunctionType
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from fusedops import _compat
+
 
 class Draw(NamedTuple):
-    distribution: Callable[..., Tensor]  # torch.randn or torch.rand
+    distribution: Callable[..., Tensor]  # It is called as torch.randn is.
     shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dropout:
+    """torch's mask depends on the layout and the dtype of the tensor that it is for."""
+
+    p: float
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __call__(self, shape: Sequence[int], device: torch.device, generator: torch.Generator | None) -> Tensor:
+        blank = torch.empty_strided(shape, self.strides, dtype=self.dtype, device=device)
+        if generator is None:
+            return _compat.dropout_mask(blank, self.p)
+        return blank.float().uniform_(generator=generator) >= self.p  # torch's dropout takes no generator.
 
 
 class Draws:
@@ -44,6 +63,9 @@ class Draws:
 
     def rand(self, *shape: Any, device: torch.device | None = None) -> Tensor:
         return self.take(Draw(torch.rand, _as_tuple(shape)))
+
+    def dropout_mask(self, p: float, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.take(Draw(_Dropout(p, tuple(strides), dtype), tuple(shape), torch.bool))
 
 
 def _as_tuple(shape: tuple[Any, ...]) -> tuple[int, ...]:

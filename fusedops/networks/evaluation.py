@@ -61,8 +61,9 @@ def leaves_for(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(inputs, plan.requires_grad)]
 
 
-def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool) -> Stage:
+def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool, ignores_autocast: bool = False) -> Stage:
     mode = plan.mode(is_fused, draws)
+    mode = mode._replace(autocast=None) if ignores_autocast else mode
     with torch.set_grad_enabled(plan.needs_grad), without_autocast(leaves[0]), plan.callees.restored():
         return Stage(leaves, plan.run(leaves, mode), mode)
 
@@ -80,7 +81,9 @@ def differentiate(plan: Plan, earlier: Stage, level: Level, cotangent: Tensor, i
     earlier.mode.rules.skips_weights = not plan.wants_weights(level)
     # A fused call is only asked for what that switch leaves alone, and its unfused layers must not lose more.
     switch, is_on = plan.method.weight_switch, level.skips_weights and not earlier.mode.is_fused
-    with switches_set(plan, {} if switch is None else {switch.name: is_on}):
+    # Checks and captures take their backward passes within the program's forward pass, and so within its autocast.
+    casting = without_autocast(cotangent) if plan.method.follows_autocast else contextlib.nullcontext()
+    with switches_set(plan, {} if switch is None else {switch.name: is_on}), casting:
         wanted, creates_graph = [leaves[index] for index in level.wanted], keeps_graph or not is_last
         found = torch.autograd.grad(differentiable, wanted, cotangent, create_graph=creates_graph, allow_unused=True)
     return Stage(leaves, list(found), earlier.mode)
@@ -118,6 +121,15 @@ def evaluate(
     """From the inputs alone."""
     with measuring(plan, path) if is_fused else contextlib.nullcontext(), torch.no_grad():
         return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused), path, cotangents)
+
+
+def evaluate_without_autocast(
+    plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws
+) -> Gradients:
+    """As written."""
+    with torch.no_grad():
+        stage = forward(plan, leaves_for(plan, inputs), draws, is_fused=False, ignores_autocast=True)
+        return backward(plan, stage, path, cotangents)
 
 
 def cotangents_like(plan: Plan, inputs: Sequence[Tensor], path: Path) -> list[cuda.Input]:

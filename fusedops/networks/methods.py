@@ -75,6 +75,18 @@ class Method(NamedTuple):
     is_for_training: bool = False
     # For a whole network, which is replayed as a CUDA graph.
     pool: Pool | None = None
+    # The largest batch that gets a graph without a gradient. Past this the GPU is the limit, and not Python.
+    most_replayed: int = 16
+    # It never reads a tensor of one element as a number.
+    reads_no_value: bool = False
+    # It may contain the layers of torch_layers.py.
+    has_torch_layers: bool = False
+    # What it reads through an attribute that is an object, as "config.data.centered".
+    nested_settings: tuple[str, ...] = ()
+    # Its step runs under the program's autocast, and gives results of the author's dtype.
+    follows_autocast: bool = False
+    # For a chain. If not, the author's code gives every derivative but the first.
+    has_second_derivative: bool = True
     # The memory layout of its arguments has no bearing on that of its result.
     ignores_layout: bool = False
     # For a method that draws random numbers: makes a version of it that takes them from the call's Draws.

@@ -20,6 +20,7 @@ class Mode(NamedTuple):
     verdicts: dict[FunctionType, str | None]
     needs_grad: bool = False
     rules: Rules = Rules()
+    autocast: torch.dtype | None = None
 
     def is_arranged(self, dtype: torch.dtype) -> bool:
         """Whether to use the arrangements of weights that are quickest in a forward pass, which have no backward

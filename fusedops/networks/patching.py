@@ -106,7 +106,10 @@ class _Entry:
             return "its inputs are not plain tensors"
         if not (self._method.is_chain or self._method.finish) and needs_gradient(tensors):
             return plans.NOT_A_WHOLE_NETWORK
-        return surroundings.obstacle(tensors, needs_grad=False)
+        return self._in_surroundings(tensors, needs_grad=False)
+
+    def _in_surroundings(self, tensors: list[Tensor], needs_grad: bool) -> str | None:
+        return surroundings.obstacle(tensors, needs_grad, self._method.follows_autocast)
 
     def _planned(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._bare in learned.distrusted:
@@ -117,7 +120,7 @@ class _Entry:
             return found
         plan, inputs = found
         if plan.needs_grad:
-            obstacle = recognition.switched_off(is_training=True) or surroundings.obstacle(inputs[:1], needs_grad=True)
+            obstacle = recognition.switched_off(is_training=True) or self._in_surroundings(inputs[:1], needs_grad=True)
             if obstacle:
                 return AsWritten(obstacle)
         with surroundings.on_device(plan.device):

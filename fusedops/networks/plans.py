@@ -81,6 +81,7 @@ class Plan:
         self.function, self.method = function, method
         self.callees, self.device = signature.callees, inputs[0].device
         self.switches = signatures.switches(self.device)
+        self.autocast = _compat.autocast_dtype(self.device)
         self.strides = [tensor.stride() for tensor in inputs]
         self.count = len(tensors_in(given))  # The inputs begin with this many arguments.
         self.requires_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
@@ -156,7 +157,7 @@ class Plan:
         """None if a graph could not repeat the call. Python may read a tensor of one element as a number, and a graph's
         own copy of an image is contiguous."""
         loses_layout = any(t.dim() > 3 and not steps.is_contiguous(t) for t in arguments)
-        may_be_number = any(t.numel() == 1 for t in arguments)
+        may_be_number = not self.method.reads_no_value and any(t.numel() == 1 for t in arguments)
         if self.method.finish is None and (may_be_number or (loses_layout and not self.method.ignores_layout)):
             return None
         is_trained = any(self.requires_grad[self.count :])
@@ -175,12 +176,12 @@ class Plan:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
 
     def mode(self, is_fused: bool, draws: Draws) -> modes.Mode:
-        return modes.Mode(is_fused, draws, self._verdicts, self.needs_grad, Rules(self.use_3xtf32))
+        return modes.Mode(is_fused, draws, self._verdicts, self.needs_grad, Rules(self.use_3xtf32), self.autocast)
 
     def begin(self, inputs: Sequence[Tensor], mode: modes.Mode) -> Any:
         """The part of the call that a graph can replay."""
         arguments, options = refilled(self._given, inputs)
-        with modes.within(mode):
+        with modes.within(mode), _compat.autocast_to(mode.autocast, inputs[0]):
             if self.blueprint is None:
                 return step_or_function(self.function, arguments, options)
             return Twin(self.blueprint, iter(inputs[self.count :]))(*arguments, **options)

@@ -15,10 +15,11 @@ from torch import nn
 
 from fusedops._compat import TORCH_VERSION
 from fusedops._settings import why_not_accelerated
-from fusedops.networks import callees, catalogue, definitions, families
+from fusedops.networks import callees, catalogue, definitions, families, torch_layers
 from fusedops.networks.methods import Method
 from fusedops.networks.state import keep, learned
 from fusedops.networks.steps import AsWritten
+from fusedops.networks.torch_layers import CONVOLUTION_HELPER
 
 CONTAINER = Method("Module.forward", {}, label="torch.Module")
 SEQUENCE = Method("Sequential.forward", {}, label="torch.Sequential")
@@ -53,7 +54,7 @@ def _authors_classes(bases: tuple[type, ...]) -> list[Mapping[str, object]]:
 
 def method_of_layer(forward: Any, kind: type) -> Method | None:
     """None also if the class has a property, or the like, where the method reads an attribute."""
-    method = _OF_TORCH.get(forward) or definitions.method_of(forward)
+    method = _OF_TORCH.get(forward) or torch_layers.METHODS.get(forward) or definitions.method_of(forward)
     if method is None:
         return None
     read = callees.attributes_read(definitions.unwrapped(forward).__code__)
@@ -71,7 +72,8 @@ class Recognised:
         self._seen = self._present()
 
     def _present(self) -> list[object]:
-        return [(kind.forward, kind.__mro__, *map(tuple, _authors_classes(kind.__mro__))) for kind in self._kinds]
+        classes = [(kind.forward, kind.__mro__, *map(tuple, _authors_classes(kind.__mro__))) for kind in self._kinds]
+        return [*classes, getattr(nn.Conv2d, CONVOLUTION_HELPER)]
 
     def still_holds(self) -> bool:
         return self._present() == self._seen and self.callees.are_unchanged()
@@ -98,10 +100,12 @@ def _recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> call
     authors = [function]
     for kind in kinds[1:]:
         forward: Any = kind.forward
-        if not method_of_layer(forward, kind):
+        helpers = [getattr(kind, CONVOLUTION_HELPER)] if issubclass(kind, nn.Conv2d) else []
+        is_allowed = identity.method.has_torch_layers or forward not in torch_layers.METHODS
+        if not (is_allowed and method_of_layer(forward, kind) and all(map(callees.is_of_library, helpers))):
             return AsWritten(f"its layer {kind.__name__} is unknown", definitions.unwrapped(forward))
         if forward not in _OF_TORCH:
-            authors.append(forward)
+            authors += [forward, *helpers]
     called = callees.of(tuple(authors))
     return AsWritten(called.obstacle, called.culprit) if called.obstacle else called
 
@@ -118,6 +122,7 @@ def are_observed(modules: Sequence[nn.Module]) -> bool:
         any(_GLOBAL_HOOKS)
         or any(chain.from_iterable(map(_hooks, states)))
         or any(map(operator.contains, states, repeat("forward")))
+        or any(map(operator.contains, states, repeat(CONVOLUTION_HELPER)))
         or any(map(dict.get, states, repeat("_compiled_call_impl")))
         or any(kind.__call__ is not nn.Module.__call__ for kind in set(map(type, modules)))
     )

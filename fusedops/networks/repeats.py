@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import torch
 from torch import Tensor
 
-from fusedops._compat import TORCH_VERSION
+from fusedops._compat import TORCH_VERSION, without_autocast
 from fusedops.graphs.nested import refilled, tensors_in
 from fusedops.networks import log
 from fusedops.networks.draws import Draws
@@ -59,7 +59,8 @@ def can_repeat(plan: Plan, inputs: Sequence[Tensor]) -> bool:
 
 def repeat(plan: Plan, inputs: Sequence[Tensor], draws: Draws) -> Any:
     assert plan.tape is not None
-    return refilled(plan.result, plan.tape.run(_with_draws(plan, inputs, draws)))
+    with without_autocast(inputs[0]):  # The tape has its casts.
+        return refilled(plan.result, plan.tape.run(_with_draws(plan, inputs, draws)))
 
 
 def evaluate(plan: Plan, inputs: Sequence[Tensor], _: Path, __: Sequence[Tensor], draws: Draws) -> Gradients:

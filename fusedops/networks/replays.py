@@ -24,8 +24,6 @@ from fusedops.networks.evaluation import Gradients
 from fusedops.networks.methods import Pool
 from fusedops.networks.plans import Path, Plan
 
-MAX_BATCH = 16  # Without a gradient. Past this the GPU is the limit, and not Python.
-
 
 def _like(tensor: Tensor) -> Input:
     return Input(tensor.shape, tensor.dtype)
@@ -57,11 +55,11 @@ class Replays:
     def are_worth_capturing(self) -> bool:
         """Counts a call that has no graph. An earlier one has let cuDNN choose its kernels, which it cannot in a
         capture, and has shown what the call draws and which derivatives follow."""
-        plan = self._plan
-        is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (MAX_BATCH,)
+        plan, most = self._plan, self._plan.method.most_replayed
+        is_bound_by_gpu = not plan.needs_grad and self._count > 0 and self._inputs[0].shape[:1] > (most,)
         state = self._slot.count_call(self._key, is_bound_by_gpu)
         if state is State.BOUND_BY_GPU:
-            plan.why_no_graph = f"a batch of more than {MAX_BATCH} keeps the GPU busy without one"
+            plan.why_no_graph = f"a batch of more than {most} keeps the GPU busy without one"
         return state is State.DUE and plan.draws is not None and bool(self.paths) and self._can_capture()
 
     def capture(self) -> None:
@@ -125,7 +123,7 @@ class Replays:
 
     def _passes(self, path: Path) -> list[Pass]:
         plan, count = self._plan, self._count
-        noise = [Input(draw.shape, torch.float32) for draw in plan.draws or ()]
+        noise = [Input(draw.shape, draw.dtype) for draw in plan.draws or ()]
         given = [*map(_like, self._inputs[:count]), *noise]
         kept: list[evaluation.Stage] = []
 

@@ -15,7 +15,7 @@ from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from fusedops._compat import function_modes, newer_switches, tf32_switches
+from fusedops._compat import autocast_dtype, function_modes, newer_switches, tf32_switches
 from fusedops.graphs.keys import PLAIN, frozen
 from fusedops.networks import recognition
 from fusedops.networks.callees import Callees
@@ -128,6 +128,7 @@ def of_call(
     walk = _Walk()
     walk.add_argument(given)
     walk.add_modules(places, modules)
+    walk.numbers += [frozen(operator.attrgetter(path)(module)) for path in called.nested_settings]
     inputs = walk.tensors
     requires_grad = tuple([tensor.requires_grad for tensor in inputs]) if torch.is_grad_enabled() else ()
     structure = (
@@ -136,6 +137,7 @@ def of_call(
         requires_grad if any(requires_grad) else (),
         switches(inputs[0].device),
         len(function_modes()),
+        autocast_dtype(inputs[0].device),
         *walk.structure,
     )
     return Signature(called, structure, tuple(walk.numbers)), inputs

@@ -1,7 +1,8 @@
 """What a step may return.
 
 A step is the fused form of a method. It takes the method's arguments, with a twin for `self`. If it cannot do what the
-method would, it returns `AsWritten` before doing anything. Within a chain, a `Deferred` may stand for any tensor.
+method would, it returns `AsWritten` before doing anything, or raises `blueprints.Unusual` at any time, which leaves
+the whole call to the author's code. Within a chain, a `Deferred` may stand for any tensor.
 """
 
 from __future__ import annotations

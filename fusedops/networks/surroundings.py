@@ -18,11 +18,11 @@ def on_device(device: torch.device) -> ContextManager[object]:
     return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
 
 
-def obstacle(tensors: Sequence[Tensor], needs_grad: bool) -> str | None:
+def obstacle(tensors: Sequence[Tensor], needs_grad: bool, follows_autocast: bool) -> str | None:
     way, reason, _ = route(tensors)
     if way is not Way.KERNEL:
         return reason
-    if _compat.is_autocasting():
+    if _compat.is_autocasting() and not (follows_autocast and _compat.CAN_SET_AUTOCAST):
         return "autocast is on"
     if any(type(mode).__name__ != "DeviceContext" for mode in _compat.function_modes()):
         return "a function mode is watching"

@@ -157,11 +157,12 @@ class Visit:
 
     def _is_usual(self, path: Path, cotangent: Tensor) -> bool:
         plan, level = self._plan, path[-1]
+        can_keep_graph = plan.method.has_second_derivative and len(path) == len(level.wanted) == 1
         return not (
             (level.skips_weights and (plan.wants_weights(level) or not plan.ignores_weight_switch))
-            or (torch.is_grad_enabled() and (len(path) > 1 or len(level.wanted) > 1))
+            or (torch.is_grad_enabled() and not can_keep_graph)
             or type(cotangent) is not Tensor
-            or surroundings.obstacle([cotangent], needs_grad=True)
+            or surroundings.obstacle([cotangent], True, plan.method.follows_autocast)
             or signatures.switches(plan.device) != plan.switches
             or self._snapshot.has_visible_change()
         )

@@ -166,7 +166,7 @@ def _widened(x: Tensor, f: Tensor | None, r: Resampling) -> Tensor:
     return reference(widen(x), f, r).to(x.dtype)
 
 
-def _transpose(r: Resampling, f: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Resampling:
+def transposed(r: Resampling, f: Tensor | None, x_shape: torch.Size, y_shape: torch.Size) -> Resampling:
     """The op is linear in x, and its transpose is the same op with these arguments."""
     filter_width, filter_height = filter_size(f)
     return Resampling(
@@ -195,7 +195,7 @@ class _Upfirdn2d(torch.autograd.Function):
         (f,) = ctx.saved_tensors
         if 0 in ctx.x_shape:
             return dy.new_zeros(ctx.x_shape) + dy.sum(), None, None
-        r = _transpose(ctx.resampling, f, ctx.x_shape, dy.shape)
+        r = transposed(ctx.resampling, f, ctx.x_shape, dy.shape)
         return _Upfirdn2d.apply(dy, f, r) if torch.is_grad_enabled() else evaluate(dy, f, r), None, None
 
 

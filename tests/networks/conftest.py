@@ -12,13 +12,16 @@ from fusedops import _native
 from fusedops.graphs import cuda, slots, threads
 from fusedops.networks.state import learned, scope
 from tests.host import graphs as host_graphs
-from tests.networks import families
+from tests.networks import diffusion, families
 
 
 def pytest_generate_tests(metafunc):
+    real = metafunc.config.getoption("--family")
     if "family" in metafunc.fixturenames:
-        real = metafunc.config.getoption("--family")
-        metafunc.parametrize("family", [real] if real else families.NAMES)
+        metafunc.parametrize("family", [real] * (real not in diffusion.REAL) if real else families.NAMES)
+    is_chosen = any(mark.args[0] == "denoiser" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "denoiser" in metafunc.fixturenames and not is_chosen:
+        metafunc.parametrize("denoiser", list(diffusion.MINIATURES))
 
 
 @pytest.fixture
@@ -88,6 +91,17 @@ def build(request, monkeypatch, family):
         return plain, fusedops.accelerate(copy.deepcopy(plain))
 
     return pair
+
+
+@pytest.fixture
+def denoisers(request, monkeypatch, denoiser, kernel_device):
+    """An NCSN++ that runs as written, and a copy that is accelerated."""
+    checkout = request.config.getoption("--family")
+    if checkout and denoiser not in diffusion.REAL.get(checkout, ()):
+        pytest.skip(f"{checkout} has no such network")
+    plain = diffusion.build(denoiser, checkout, kernel_device)
+    monkeypatch.setattr(scope, "is_everything", False)
+    return plain, fusedops.accelerate(copy.deepcopy(plain))
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_a_step_has_a_plain_version_and_takes_the_arguments_of_every_version(nam
     assert PLAIN in row.versions.values()
     ours = list(inspect.signature(row.step).parameters)
     for version in versions.recorded():
-        if (version.family, version.name) == (name, row.name):
+        if version.family == name and version.digest in row.versions:
             theirs = version.parameters.split(",")
             assert ours[1 : len(theirs)] == theirs[1:]
 
@@ -51,6 +51,6 @@ def test_the_normal_forms_are_those_of_the_versions(name, row):
 
 
 def test_the_engine_names_no_family():
-    words = ("stylegan", "rosinality", "nvidia", "gradfix", "synthesis", "persistence", "use_fp16")
+    words = ("stylegan", "rosinality", "nvidia", "gradfix", "synthesis", "persistence", "use_fp16", "ncsn")
     files = [*Path(networks.__file__).parent.glob("*.py"), *FOLDER.parents[1].glob("graphs/*.py")]
     assert [(file.name, word) for file in files for word in words if word in file.read_text().lower()] == []

@@ -14,6 +14,7 @@ OPS = {
     "bias_act-selu": lambda m, x: fusedops.bias_act(x, m.b, act="selu"),
     "upfirdn2d": lambda m, x: fusedops.upsample2d(x + m.b[:, None, None].to(x.dtype), m.blur),
     "filtered_lrelu": lambda m, x: fusedops.filtered_lrelu(x, m.f, m.f, m.b, 2, 2, [9, 8, 9, 8], clamp=2),
+    "group_norm": lambda m, x: fusedops.group_norm(x, 2, m.w[:CHANNELS], m.b, act="swish"),
     "layer_norm": lambda m, x: fusedops.layer_norm(x, WIDTH, m.w, m.b.repeat(WIDTH // CHANNELS)),
     "rms_norm": lambda m, x: fusedops.rms_norm(x, [WIDTH], m.w + m.b.sum(), memory_efficient=True),
 }

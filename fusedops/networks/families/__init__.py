@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 # For each folder, its signs. A class is looked at only if it has one of these names, or its file has by then.
 SIGNS = {
+    "ncsnpp": ("NCSNpp", "NIN", "layerspp", "NCSNpp_48k", "NCSNpp_v2"),
     "rosinality": ("fused_leaky_relu", "MultiResolutionDataset"),
     "stylegan2": ("bias_act", "grid_sample_gradfix", "modulated_conv2d"),
     "stylegan3": ("filtered_lrelu",),

@@ -1,0 +1,110 @@
+// The forward pass of group_norm. group_norm.h has the formulas, and tiles.cuh the launches.
+#include "group_norm/rules.cuh"
+
+namespace fusedops {
+inline namespace groups {
+
+// Merged as by Chan, Golub and LeVeque (1979), so that a large mean takes no digits from the variance.
+template <class R>
+struct Moments {
+  R count, mean, squares;  // The squares are of the distances from the mean.
+
+  __device__ __forceinline__ Moments merged(const Moments& other) const {
+    if (other.count == 0) return *this;
+    const R total = count + other.count, share = other.count / total, distance = other.mean - mean;
+    return {total, mean + distance * share, squares + other.squares + count * share * distance * distance};
+  }
+};
+
+template <class X, class Y, int kElements>
+struct Forward {
+  using Params = GroupNormParams;
+  using R = Real<X>;
+  using Sum = Moments<R>;
+  using In = Vector<X, kElements>;
+  static constexpr int kCount = kElements, kBlocks = 2;
+
+  // A thread has few values, so its first is near enough to their mean to be the origin of its sums.
+  static __device__ __forceinline__ void measure(const Params& p, const Walk& walk, Sum (&sums)[kCount]) {
+    if (!walk.steps) return;
+    const In origin = In::load(p.norm.x, walk.start);
+    R first[kCount] = {}, second[kCount] = {};
+    walk.each<false>([&](int64_t at) { return In::load(p.norm.x, at); },
+                     [&](const In& x, int64_t) {
+#pragma unroll
+                       for (int i = 0; i < kCount; ++i) {
+                         const R distance = x[i] - origin[i];
+                         first[i] += distance, second[i] += distance * distance;
+                       }
+                     });
+    const R count = static_cast<R>(walk.steps), share = 1 / count;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const R shift = first[i] * share;
+      sums[i] = {count, origin[i] + shift, second[i] - first[i] * shift};
+    }
+  }
+
+  static __device__ __forceinline__ Sum for_group(const Params& p, int64_t n, int64_t c, Sum of_x) {
+    const R scale = entry(p.norm.scale, n, c, R(1));
+    return {of_x.count, of_x.mean * scale + entry(p.norm.offset, n, c, R(0)), of_x.squares * scale * scale};
+  }
+
+  struct Item {
+    In x;
+    Mask<kCount> mask;
+  };
+
+  static __device__ __forceinline__ void apply(const Params& p, const Walk& walk, const Sum (&totals)[kCount]) {
+    const Normalization& norm = p.norm;
+    const int group = static_cast<int>(norm.shape.channels) / static_cast<int>(norm.shape.groups);
+    R scale[kCount], offset[kCount], weight[kCount], bias[kCount], gain[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int c = static_cast<int>(walk.channel(i));
+      const R invstd = 1 / sqrt(totals[i].squares / totals[i].count + static_cast<R>(norm.eps));
+      if (walk.lane == 0 && walk.chunk == 0 && (walk.channels_last || i == 0) && c % group == 0) {
+        R* const own = static_cast<R*>(p.statistics) + 2 * (walk.n * norm.shape.groups + c / group);
+        own[0] = totals[i].mean, own[1] = invstd;
+      }
+      scale[i] = entry(norm.scale, walk.n, c, R(1));
+      offset[i] = entry(norm.offset, walk.n, c, R(0)) - totals[i].mean;
+      weight[i] = entry(norm.weight, walk.n, c, R(1)) * invstd;
+      bias[i] = entry(norm.bias, walk.n, c, R(0));
+      gain[i] = entry(p.gain, walk.n, c, R(1)) * static_cast<R>(norm.keep);
+    }
+    const R alpha = static_cast<R>(norm.alpha);
+    walk.each<true>([&](int64_t at) { return Item{In::load(norm.x, at), load_mask<kCount>(norm, at)}; },
+                    [&](const Item& item, int64_t at) {
+                      R y[kCount];
+#pragma unroll
+                      for (int i = 0; i < kCount; ++i) y[i] = (item.x[i] * scale[i] + offset[i]) * weight[i] + bias[i];
+                      activate_all<false>(norm.activation, alpha, y);
+                      drop(norm, item.mask, y);
+#pragma unroll
+                      for (int i = 0; i < kCount; ++i) y[i] *= gain[i];
+                      Vector<Y, kCount>::store(p.y, at, y);
+                    });
+  }
+};
+
+}  // namespace groups
+
+int64_t group_norm_workspace_bytes(const GroupShape& shape) {
+  const Tiling tiling = tiling_for(shape);
+  const int64_t bytes = shape.dtype == DType::kFloat64 ? sizeof(Moments<double>) : sizeof(Moments<float>);
+  return tiling.has_whole_groups ? 0 : bytes * shape.batch * (shape.groups + shape.channels * tiling.chunks);
+}
+
+Status group_norm(const GroupNormParams& p, Stream stream) {
+  const GroupShape& shape = p.norm.shape;
+  const Tiling tiling = tiling_for(shape);
+  if (p.y_dtype != shape.dtype)
+    return run_pass<Forward<float, Half, kVector>>(p, shape, tiling, p.workspace, true, stream);
+  return with_vector(shape, tiling, [&](auto element, auto count) {
+    using T = decltype(element);
+    return run_pass<Forward<T, T, decltype(count)::value>>(p, shape, tiling, p.workspace, true, stream);
+  });
+}
+
+}  // namespace fusedops

@@ -11,7 +11,9 @@ struct Moments {
 
   __device__ __forceinline__ Moments merged(const Moments& other) const {
     if (other.count == 0) return *this;
-    const R total = count + other.count, share = other.count / total, distance = other.mean - mean;
+    if (count == 0) return other;
+    const R total = count + other.count, distance = other.mean - mean;
+    const R share = sizeof(R) == 4 ? __fdividef(other.count, total) : other.count / total;
     return {total, mean + distance * share, squares + other.squares + count * share * distance * distance};
   }
 };
@@ -23,10 +25,20 @@ struct Forward {
   using Sum = Moments<R>;
   using In = Vector<X, kElements>;
   static constexpr int kCount = kElements, kBlocks = 2;
+  static constexpr bool kReadsFirst = false;
+
+  struct Channel {
+    R scale, offset, weight, bias, gain;
+  };
+
+  static __device__ __forceinline__ Channel read(const Params& p, int n, int c) {
+    return {entry(p.norm.scale, n, c, R(1)), entry(p.norm.offset, n, c, R(0)), entry(p.norm.weight, n, c, R(1)),
+            entry(p.norm.bias, n, c, R(0)), entry(p.gain, n, c, R(1))};
+  }
 
   // A thread has few values, so its first is near enough to their mean to be the origin of its sums.
-  static __device__ __forceinline__ void measure(const Params& p, const Walk& walk, Sum (&sums)[kCount]) {
-    if (!walk.steps) return;
+  static __device__ __forceinline__ void measure(const Params& p, const Walk& walk, const Channel*,
+                                                 Sum (&sums)[kCount]) {
     const In origin = In::load(p.norm.x, walk.start);
     R first[kCount] = {}, second[kCount] = {};
     walk.each<false>([&](int64_t at) { return In::load(p.norm.x, at); },
@@ -45,9 +57,15 @@ struct Forward {
     }
   }
 
-  static __device__ __forceinline__ Sum for_group(const Params& p, int64_t n, int64_t c, Sum of_x) {
-    const R scale = entry(p.norm.scale, n, c, R(1));
-    return {of_x.count, of_x.mean * scale + entry(p.norm.offset, n, c, R(0)), of_x.squares * scale * scale};
+  static __device__ __forceinline__ Sum for_group(const Params&, int, int, const Channel& own, Sum of_x) {
+    return {of_x.count, of_x.mean * own.scale + own.offset, of_x.squares * own.scale * own.scale};
+  }
+
+  static __device__ __forceinline__ void finish(const Params& p, int64_t group, Channel& own, Sum total) {
+    const R invstd = 1 / sqrt(total.squares / total.count + static_cast<R>(p.norm.eps));
+    own.offset -= total.mean, own.weight *= invstd, own.gain *= static_cast<R>(p.norm.keep);
+    R* const statistics = static_cast<R*>(p.statistics);
+    if (group >= 0) statistics[2 * group] = total.mean, statistics[2 * group + 1] = invstd;
   }
 
   struct Item {
@@ -55,34 +73,22 @@ struct Forward {
     Mask<kCount> mask;
   };
 
-  static __device__ __forceinline__ void apply(const Params& p, const Walk& walk, const Sum (&totals)[kCount]) {
+  static __device__ __forceinline__ void apply(const Params& p, const Walk& walk, const Channel* channels) {
     const Normalization& norm = p.norm;
-    const int group = static_cast<int>(norm.shape.channels) / static_cast<int>(norm.shape.groups);
-    R scale[kCount], offset[kCount], weight[kCount], bias[kCount], gain[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int c = static_cast<int>(walk.channel(i));
-      const R invstd = 1 / sqrt(totals[i].squares / totals[i].count + static_cast<R>(norm.eps));
-      if (walk.lane == 0 && walk.chunk == 0 && (walk.channels_last || i == 0) && c % group == 0) {
-        R* const own = static_cast<R*>(p.statistics) + 2 * (walk.n * norm.shape.groups + c / group);
-        own[0] = totals[i].mean, own[1] = invstd;
-      }
-      scale[i] = entry(norm.scale, walk.n, c, R(1));
-      offset[i] = entry(norm.offset, walk.n, c, R(0)) - totals[i].mean;
-      weight[i] = entry(norm.weight, walk.n, c, R(1)) * invstd;
-      bias[i] = entry(norm.bias, walk.n, c, R(0));
-      gain[i] = entry(p.gain, walk.n, c, R(1)) * static_cast<R>(norm.keep);
-    }
+    Channel own[kCount];
+    walk.take(channels, own);
     const R alpha = static_cast<R>(norm.alpha);
     walk.each<true>([&](int64_t at) { return Item{In::load(norm.x, at), load_mask<kCount>(norm, at)}; },
                     [&](const Item& item, int64_t at) {
                       R y[kCount];
 #pragma unroll
-                      for (int i = 0; i < kCount; ++i) y[i] = (item.x[i] * scale[i] + offset[i]) * weight[i] + bias[i];
+                      for (int i = 0; i < kCount; ++i) {
+                        y[i] = (item.x[i] * own[i].scale + own[i].offset) * own[i].weight + own[i].bias;
+                      }
                       activate_all<false>(norm.activation, alpha, y);
                       drop(norm, item.mask, y);
 #pragma unroll
-                      for (int i = 0; i < kCount; ++i) y[i] *= gain[i];
+                      for (int i = 0; i < kCount; ++i) y[i] *= own[i].gain;
                       Vector<Y, kCount>::store(p.y, at, y);
                     });
   }

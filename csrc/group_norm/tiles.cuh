@@ -26,7 +26,8 @@ struct Tiling {
   bool has_whole_groups;
 };
 
-inline Tiling tiling_for(const GroupShape& shape) {
+// The threads of a tile with whole groups have no bearing on the workspace.
+inline Tiling tiling_for(const GroupShape& shape, int whole_threads = kMostThreads) {
   constexpr int64_t kSector = 32, kMostWidth = 128, kLeastSteps = 4, kMostSteps = 32;
   constexpr int64_t kTinyTile = 2048, kQuickTile = 48 * 1024;         // Elements.
   constexpr int64_t kCachedTile = 64 * 1024, kLargestTile = 1 << 19;  // Bytes.
@@ -39,7 +40,8 @@ inline Tiling tiling_for(const GroupShape& shape) {
 
   // A row of a tile fills whole sectors even in float16.
   const int64_t group = shape.channels / shape.groups;
-  int64_t width = lesser(shape.channels_last ? std::lcm(group, kSector / 2) : group, shape.channels);
+  const bool is_sparse = 2 * tiles(kSector / 2) <= shape.processors;  // Then more blocks matter more.
+  int64_t width = lesser(shape.channels_last ? std::lcm(group, kSector / (is_sparse ? 4 : 2)) : group, shape.channels);
   while (2 * width <= lesser(shape.channels, kMostWidth)) {
     const int64_t doubled = 2 * width * shape.pixels;
     if (doubled > kTinyTile && (doubled * bytes > kCachedTile || tiles(2 * width) < enough)) break;
@@ -48,9 +50,9 @@ inline Tiling tiling_for(const GroupShape& shape) {
   const int64_t elements = width * shape.pixels;
   const bool is_busy = 2 * tiles(width) >= enough && elements * bytes <= kLargestTile;
   const bool is_whole = width <= 2 * kMostWidth && (elements <= kQuickTile || is_busy);
-  const int64_t threads = is_whole ? kMostThreads : kSplitThreads, most_lanes = ceil_div(accesses, kLeastSteps);
+  const int64_t threads = is_whole ? whole_threads : kSplitThreads, most_lanes = ceil_div(accesses, kLeastSteps);
   if (!is_whole) {
-    const int64_t columns = shape.channels_last ? threads : threads / lesser(threads, most_lanes);
+    const int64_t columns = shape.channels_last ? kMostWidth : threads / lesser(threads, most_lanes);
     width = across * even_part(shape.channels / across, columns);
   }
   const int columns = static_cast<int>(width / across), lanes = static_cast<int>(lesser(threads / columns, most_lanes));
@@ -69,34 +71,52 @@ inline Tiling tiling_for(const GroupShape& shape) {
 template <class R>
 __device__ __forceinline__ R entry(const Table& table, int64_t n, int64_t channel, R absent) {
   if (!table.data) return absent;
-  return load_any<R>(table.data, table.dtype, n * table.image_stride + channel * table.channel_stride);
+  const int64_t at = n * table.image_stride + channel * table.channel_stride;
+  // With no conversion, nothing waits for the load until its value is used.
+  if (table.dtype == DType::kFloat32) return static_cast<const float*>(table.data)[at];
+  return load_any<R>(table.data, table.dtype, at);
 }
+
+// A launch's Tiling, in the form that threads divide by.
+struct Grid {
+  Divider slabs, chunks, rows, stride, group;  // A row is the neighbouring threads: columns or lanes.
+
+  Grid(const GroupShape& shape, const Tiling& tiling)
+      : slabs(tiling.slabs),
+        chunks(tiling.chunks),
+        rows(shape.channels_last ? tiling.columns : tiling.lanes),
+        stride(tiling.lanes * (shape.channels_last ? 1 : tiling.vector)),
+        group(shape.channels / shape.groups) {}
+};
 
 // The elements of one thread. It keeps to its channels, and steps along the pixels.
 struct Walk {
-  int64_t n, chunk, first_channel, start, stride;
+  int64_t start, stride;
+  int n, chunk, first_channel;  // The tile's.
   int column, lane, steps;
-  bool channels_last, is_idle;
+  bool channels_last;
 
-  __device__ __forceinline__ Walk(const GroupShape& shape, const Tiling& tiling, unsigned tile)
-      : channels_last(shape.channels_last) {
-    const unsigned slabs = static_cast<unsigned>(tiling.slabs), chunks = static_cast<unsigned>(tiling.chunks);
-    const int thread = threadIdx.x, along = channels_last ? 1 : tiling.vector;
-    n = tile / slabs / chunks, chunk = tile / slabs % chunks;
-    column = channels_last ? thread % tiling.columns * tiling.vector : thread / tiling.lanes;
-    lane = channels_last ? thread / tiling.columns : thread % tiling.lanes;
-    first_channel = int64_t{tile % slabs} * tiling.width + column;
-    is_idle = thread >= tiling.columns * tiling.lanes || first_channel >= shape.channels;
-    const int64_t pixel = chunk * tiling.length + lane * along;
+  __device__ __forceinline__ Walk(const GroupShape& shape, const Tiling& tiling, const Grid& grid, int tile)
+      : n(tile), channels_last(shape.channels_last) {
+    first_channel = grid.slabs.peel(n) * tiling.width, chunk = grid.chunks.peel(n);
+    int row = threadIdx.x;
+    const int place = grid.rows.peel(row), along = channels_last ? 1 : tiling.vector;
+    column = channels_last ? place * tiling.vector : row, lane = channels_last ? row : place;
+    const int64_t channel = first_channel + column, pixel = chunk * tiling.length + lane * along;
     const int left = static_cast<int>(lesser((chunk + 1) * tiling.length, shape.pixels) - pixel);
-    steps = left > 0 ? ceil_div(left, tiling.lanes * along) : 0;
-    start = channels_last ? (n * shape.pixels + pixel) * shape.channels + first_channel
-                          : (n * shape.channels + first_channel) * shape.pixels + pixel;
+    const bool is_idle = threadIdx.x >= tiling.columns * tiling.lanes || channel >= shape.channels || left <= 0;
+    steps = is_idle ? 0 : grid.stride.quotient(left - 1) + 1;
+    start = channels_last ? (n * shape.pixels + pixel) * shape.channels + channel
+                          : (n * shape.channels + channel) * shape.pixels + pixel;
     stride = tiling.lanes * (channels_last ? shape.channels : along);
   }
 
-  // Of the element with this index in a vector.
-  __device__ __forceinline__ int64_t channel(int i) const { return first_channel + (channels_last ? i : 0); }
+  // Of the tile's channels, those of a vector's elements.
+  template <class Channel, int kCount>
+  __device__ __forceinline__ void take(const Channel* all, Channel (&own)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) own[i] = all[column + (channels_last ? i : 0)];
+  }
 
   // Several loads are under way before the first is used. Going backwards begins with what the cache has kept.
   template <bool kBackwards, class Load, class Use>
@@ -120,42 +140,51 @@ struct Walk {
   }
 };
 
-// Merges `sums`, which is [outer, count, inner], along its middle axis and into the first place of that. The whole
-// block must call it.
+// Merges `count` sums, which are `stride` apart, into the first. The whole block must call it. Each thread names a row
+// of sums by its first, and its own place among the `threads` that share the row, or a negative one.
 template <class Sum>
-__device__ __forceinline__ void fold(Sum* sums, int outer, int count, int inner) {
+__device__ __forceinline__ void fold(Sum* row, int stride, int count, int place, int threads) {
+  constexpr int kWays = 4;
   __syncthreads();
-  for (int left = count; left > 1; left = (left + 1) / 2) {
-    const int pairs = left / 2 * inner, distance = (left + 1) / 2 * inner;
-    for (int k = threadIdx.x; k < outer * pairs; k += blockDim.x) {
-      Sum* const first = sums + (outer == 1 ? k : k / pairs * count * inner + k % pairs);
-      *first = first->merged(first[distance]);
+  for (int left = count; left > 1; left = ceil_div(left, kWays)) {
+    const int next = ceil_div(left, kWays);
+    for (int k = place; place >= 0 && k < next; k += threads) {
+      Sum parts[kWays];
+#pragma unroll
+      for (int way = 0; way < kWays; ++way) parts[way] = k + way * next < left ? row[(k + way * next) * stride] : Sum{};
+      row[k * stride] = parts[0].merged(parts[1]).merged(parts[2].merged(parts[3]));
     }
     __syncthreads();
   }
 }
 
-// A Pass has the types Params and Sum, the number kCount of elements in an access, and these static functions:
-//   measure(params, walk, sums)       gives a Sum for each element of the thread's vector
-//   for_group(params, n, c, sum)      takes a channel's total, and returns what the channel adds to its group's
-//   apply(params, walk, totals)       takes the group's total for each element of the vector
+// A Pass has the types Params, Sum and Channel, the number kCount of elements in an access, the number kBlocks of
+// the largest blocks that its registers must leave room for, and these functions:
+//   read(params, n, c)                       gives a Channel
+//   measure(params, walk, channels, sums)    gives a Sum for each element of a vector. It has `channels` if kReadsFirst
+//   for_group(params, n, c, channel, sum)    takes a channel's total, and returns what it adds to its group's
+//   finish(params, group, channel, total)    completes a Channel. For one in each group, `group` is not negative
+//   apply(params, walk, channels)
 template <class Pass>
 struct Job {
   typename Pass::Params params;
   GroupShape shape;
   Tiling tiling;
+  Grid grid;
+  Divider width;
   typename Pass::Sum *parts, *totals;  // [N, C, chunks] and [N, groups], unless tiles have whole groups.
-  int group;                           // Its channels.
   bool measures, applies;
 };
 
 // Leaves the totals of the tile's channels at the start of `shared`.
 template <class Pass>
-__device__ __forceinline__ void measure_tile(const Job<Pass>& job, const Walk& walk, typename Pass::Sum* shared) {
+__device__ __forceinline__ void measure_tile(const Job<Pass>& job, const Walk& walk,
+                                             const typename Pass::Channel* channels, typename Pass::Sum* shared) {
+  const Tiling& tiling = job.tiling;
   typename Pass::Sum sums[Pass::kCount] = {};
-  if (!walk.is_idle) Pass::measure(job.params, walk, sums);
-  if (threadIdx.x < job.tiling.columns * job.tiling.lanes) {
-    auto* const own = shared + walk.lane * job.tiling.width + walk.column;
+  if (walk.steps) Pass::measure(job.params, walk, channels, sums);
+  if (threadIdx.x < tiling.columns * tiling.lanes) {
+    auto* const own = shared + walk.lane * tiling.width + walk.column;
 #pragma unroll
     for (int i = 0; i < Pass::kCount; ++i) {
       if (walk.channels_last || i == 0) {
@@ -165,64 +194,79 @@ __device__ __forceinline__ void measure_tile(const Job<Pass>& job, const Walk& w
       }
     }
   }
-  fold(shared, 1, job.tiling.lanes, job.tiling.width);
+  int place = threadIdx.x;
+  const int column = job.width.peel(place), threads = job.width.quotient(blockDim.x);
+  fold(shared + column, tiling.width, tiling.lanes, place < threads ? place : -1, threads);
 }
 
+// Besides its walk, each of the first threads looks after one of the tile's channels.
 template <class Pass>
 __global__ void __launch_bounds__(kMostThreads, Pass::kBlocks) tile_kernel(const Job<Pass> job) {
+  using Channel = typename Pass::Channel;
   using Sum = typename Pass::Sum;
   const Tiling& tiling = job.tiling;
-  const Walk walk(job.shape, tiling, job.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-  Sum* const shared = reinterpret_cast<Sum*>(shared_memory());
+  const Walk walk(job.shape, tiling, job.grid, job.measures ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  Channel* const channels = reinterpret_cast<Channel*>(shared_memory());
+  Sum* const sums = reinterpret_cast<Sum*>(channels + tiling.width);
+  const int thread = threadIdx.x, c = walk.first_channel + thread;
+  const bool has_channel = thread < tiling.width && c < job.shape.channels;
+  int group = c;
+  const int place = job.grid.group.peel(group);
+  Channel channel = has_channel ? Pass::read(job.params, walk.n, c) : Channel{};
   if (job.measures) {
-    measure_tile(job, walk, shared);
-    const int64_t first = walk.first_channel - walk.column;
-    for (int c = threadIdx.x; c < tiling.width && first + c < job.shape.channels; c += blockDim.x) {
-      if (tiling.has_whole_groups) {
-        shared[c] = Pass::for_group(job.params, walk.n, first + c, shared[c]);
-      } else {
-        job.parts[(walk.n * job.shape.channels + first + c) * tiling.chunks + walk.chunk] = shared[c];
-      }
+    if constexpr (Pass::kReadsFirst) {
+      if (has_channel) channels[thread] = channel;
+      __syncthreads();
     }
-    if (job.applies) fold(shared, tiling.width / job.group, job.group, 1);
+    measure_tile(job, walk, channels, sums);
+    if (has_channel && tiling.has_whole_groups) {
+      sums[thread] = Pass::for_group(job.params, walk.n, c, channel, sums[thread]);
+    } else if (has_channel) {
+      job.parts[(walk.n * job.shape.channels + c) * tiling.chunks + walk.chunk] = sums[thread];
+    }
+    if (!job.applies) return;
+    fold(sums + thread - place, 1, job.grid.group.divisor, has_channel ? place : -1, job.grid.group.divisor);
   }
-  if (!job.applies || walk.is_idle) return;
-  Sum totals[Pass::kCount];
-#pragma unroll
-  for (int i = 0; i < Pass::kCount; ++i) {
-    const int column = walk.column + (walk.channels_last ? i : 0);
-    totals[i] = job.measures ? shared[column / job.group * job.group]
-                             : job.totals[walk.n * job.shape.groups + static_cast<int>(walk.channel(i)) / job.group];
+  if (has_channel) {
+    const int64_t number = walk.n * job.shape.groups + group;
+    const Sum total = job.measures ? sums[thread - place] : job.totals[number];
+    Pass::finish(job.params, place == 0 && walk.chunk == 0 ? number : -1, channel, total);
+    channels[thread] = channel;
   }
-  Pass::apply(job.params, walk, totals);
+  __syncthreads();
+  if (walk.steps) Pass::apply(job.params, walk, channels);
 }
 
 // A block takes one group of one image, a few channels at a time.
 template <class Pass>
-__global__ void __launch_bounds__(kSplitThreads) merge_kernel(const Job<Pass> job) {
+__global__ void __launch_bounds__(kMostThreads) merge_kernel(const Job<Pass> job) {
   using Sum = typename Pass::Sum;
   Sum* const shared = reinterpret_cast<Sum*>(shared_memory());
-  const int64_t chunks = job.tiling.chunks, n = blockIdx.x / static_cast<unsigned>(job.shape.groups);
-  const int64_t first = (blockIdx.x - n * job.shape.groups) * job.group;
-  const int columns = lesser(job.group, static_cast<int>(blockDim.x));
-  const int lanes = static_cast<int>(lesser(int64_t{blockDim.x / columns}, chunks));
+  const int size = job.grid.group.divisor, chunks = job.grid.chunks.divisor, threads = blockDim.x;
+  const int n = blockIdx.x / static_cast<int>(job.shape.groups);
+  const int first = static_cast<int>(blockIdx.x - n * job.shape.groups) * size;
+  const int columns = lesser(size, threads), lanes = lesser(threads / columns, chunks);
   const int column = threadIdx.x / lanes, lane = threadIdx.x % lanes;
   Sum total = {};
-  for (int base = 0; base < job.group; base += columns) {
-    const int64_t channel = first + base + column;
-    const bool exists = column < columns && base + column < job.group;
+  for (int base = 0; base < size; base += columns) {
+    const int c = first + base + column;
+    const bool exists = column < columns && base + column < size;
+    const auto channel = exists && lane == 0 ? Pass::read(job.params, n, c) : typename Pass::Channel{};
+    const Sum* const parts = job.parts + (n * job.shape.channels + c) * chunks;
     Sum sum = {};
-#pragma unroll 4
-    for (int64_t chunk = lane; chunk < (exists ? chunks : 0); chunk += lanes) {
-      sum = sum.merged(job.parts[(n * job.shape.channels + channel) * chunks + chunk]);
+    for (int chunk = lane; exists && chunk < chunks; chunk += 4 * lanes) {
+      Sum some[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) some[k] = chunk + k * lanes < chunks ? parts[chunk + k * lanes] : Sum{};
+      sum = sum.merged(some[0].merged(some[1]).merged(some[2].merged(some[3])));
     }
     shared[threadIdx.x] = sum;
-    fold(shared, columns, lanes, 1);
-    if (exists && lane == 0) total = total.merged(Pass::for_group(job.params, n, channel, shared[threadIdx.x]));
+    fold(shared + threadIdx.x - lane, 1, lanes, exists ? lane : -1, lanes);
+    if (exists && lane == 0) total = total.merged(Pass::for_group(job.params, n, c, channel, shared[threadIdx.x]));
     __syncthreads();
   }
   if (lane == 0 && column < columns) shared[column] = total;
-  fold(shared, 1, columns, 1);
+  fold(shared, 1, columns, threadIdx.x, threads);
   if (threadIdx.x == 0) job.totals[blockIdx.x] = shared[0];
 }
 
@@ -230,21 +274,21 @@ template <class Pass>
 Status run_pass(const typename Pass::Params& params, const GroupShape& shape, const Tiling& tiling, void* workspace,
                 bool applies, Stream stream) {
   using Sum = typename Pass::Sum;
-  if (shape.channels > INT32_MAX) return kTooLarge;
+  if (shape.channels > INT32_MAX / 2 || tiling.chunks > INT32_MAX / 2) return kTooLarge;
   const int64_t tiles = shape.batch * tiling.slabs * tiling.chunks;
-  const int threads = round_up(tiling.columns * tiling.lanes, kWarp);
-  const size_t shared = sizeof(Sum) * tiling.lanes * tiling.width;
-  Job<Pass> job = {params, shape,  tiling, nullptr, nullptr, static_cast<int>(shape.channels / shape.groups),
-                   true,   applies};
+  const int threads = round_up(greater(tiling.columns * tiling.lanes, tiling.width), kWarp);
+  const size_t shared = (sizeof(typename Pass::Channel) + sizeof(Sum) * tiling.lanes) * tiling.width;
+  Job<Pass> job = {params, shape, tiling, Grid(shape, tiling), Divider(tiling.width), nullptr, nullptr, true, applies};
   if (tiling.has_whole_groups) return launch(tile_kernel<Pass>, tiles, threads, shared, stream, job);
   job.totals = static_cast<Sum*>(workspace), job.parts = job.totals + shape.batch * shape.groups, job.applies = false;
   Status status = launch(tile_kernel<Pass>, tiles, threads, shared, stream, job);
   if (status) return status;
-  const int mergers = static_cast<int>(round_up(lesser(job.group * tiling.chunks, int64_t{kSplitThreads}), kWarp));
+  const int64_t parts = job.grid.group.divisor * tiling.chunks;
+  const int mergers = static_cast<int>(round_up(lesser(parts, int64_t{kMostThreads}), kWarp));
   status = launch(merge_kernel<Pass>, shape.batch * shape.groups, mergers, sizeof(Sum) * mergers, stream, job);
   if (status || !applies) return status;
   job.measures = false, job.applies = true;
-  return launch(tile_kernel<Pass>, tiles, threads, 0, stream, job);
+  return launch(tile_kernel<Pass>, tiles, threads, shared, stream, job);
 }
 
 }  // namespace groups

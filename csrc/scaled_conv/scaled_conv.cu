@@ -85,8 +85,14 @@ struct Extents {
   using Sum = Extent;
   using In = Vector<float, kVector>;
   static constexpr int kCount = kVector, kBlocks = 2;
+  static constexpr bool kReadsFirst = false;
 
-  static __device__ __forceinline__ void measure(const Params& p, const Walk& walk, Sum (&sums)[kCount]) {
+  struct alignas(Sum) Channel {};
+
+  static __device__ __forceinline__ Channel read(const Params&, int, int) { return {}; }
+
+  static __device__ __forceinline__ void measure(const Params& p, const Walk& walk, const Channel*,
+                                                 Sum (&sums)[kCount]) {
     walk.each<false>([&](int64_t at) { return In::load(p.x, at); },
                      [&](const In& x, int64_t) {
 #pragma unroll
@@ -95,13 +101,14 @@ struct Extents {
                      });
   }
 
-  static __device__ __forceinline__ Sum for_group(const Params& p, int64_t n, int64_t c, Sum sum) {
+  static __device__ __forceinline__ Sum for_group(const Params& p, int n, int c, const Channel&, Sum sum) {
     float* const own = p.extents + n * p.shape.channels + c;
     own[0] = sum.sum, own[p.shape.batch * p.shape.channels] = sum.largest;
     return sum;
   }
 
-  static __device__ __forceinline__ void apply(const Params&, const Walk&, const Sum (&)[kCount]) {}
+  static __device__ __forceinline__ void finish(const Params&, int64_t, Channel&, Sum) {}
+  static __device__ __forceinline__ void apply(const Params&, const Walk&, const Channel*) {}
 };
 
 template <class Body>

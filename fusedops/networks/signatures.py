@@ -71,6 +71,12 @@ def _in_order(network: nn.Module) -> list[nn.Module | None]:
     return places
 
 
+def _are_plain_or_tuples(values: tuple[Any, ...]) -> bool:
+    """As the settings of a convolution are."""
+    others = [value for value in values if type(value) not in PLAIN]
+    return set(map(type, others)) == {tuple} and PLAIN.issuperset(map(type, chain.from_iterable(others)))
+
+
 class _Walk:
     def __init__(self) -> None:
         self.structure: list[object] = []
@@ -97,7 +103,7 @@ class _Walk:
         numbers, held = self.numbers, []
         for read, state in zip(readers, states):
             values = read(state)
-            if not PLAIN.issuperset(map(type, values)):
+            if not (PLAIN.issuperset(map(type, values)) or _are_plain_or_tuples(values)):
                 # DataParallel's replicas and hypernetworks keep tensors as attributes.
                 held += [value for value in values if isinstance(value, Tensor)]
                 values = tuple([Tensor if isinstance(value, Tensor) else frozen(value) for value in values])

@@ -139,7 +139,7 @@ def _allocate(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> tup
 def _launch(x: Tensor, w: Tensor | None, b: Tensor | None, s: Settings) -> tuple[Tensor, Tensor]:
     y, statistics = _allocate(x, w, b, s)
     if x.numel():
-        normalize_into(y, statistics, Input(aligned(x, layout_of(x)), w, b, s))
+        normalize_into(y, replay.as_workspace(statistics), Input(aligned(x, layout_of(x)), w, b, s))
     return y, statistics
 
 

@@ -66,9 +66,13 @@ def signature(arguments: tuple[Any, ...]) -> bytes | None:
 
 
 def workspace(x: Tensor, size: int) -> Tensor:
-    """Scratch memory for a launch. `is_workspace` tells the recorder that a replay may allocate it afresh, since
-    nothing was written to it."""
-    tensor = x.new_empty(size, dtype=torch.uint8)
+    """Scratch memory for a launch."""
+    return as_workspace(x.new_empty(size, dtype=torch.uint8))
+
+
+def as_workspace(tensor: Tensor) -> Tensor:
+    """Tells the recorder that a replay may allocate it afresh, even if the call does not return it, since nothing was
+    written to it before the launch."""
     vars(tensor)["is_workspace"] = True
     return tensor
 
@@ -88,7 +92,8 @@ def _make_plan(
 ) -> tuple[object, ...] | None:
     results = returned if isinstance(returned, tuple) else (returned,)
     fresh = [value for value in results if isinstance(value, Tensor)]
-    fresh += [value for value in fields if hasattr(value, "is_workspace")]
+    known = set(map(id, (*arguments, *results)))  # One call's workspace may be a later call's argument.
+    fresh += [value for value in fields if hasattr(value, "is_workspace") and id(value) not in known]
     tensors = [value for value in (*arguments, *fresh) if isinstance(value, Tensor)]
     numbers = {tensor.data_ptr(): number for number, tensor in enumerate(tensors) if tensor.numel()}
     used = [value.data_ptr() for value in fields if isinstance(value, Tensor)]

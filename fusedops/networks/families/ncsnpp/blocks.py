@@ -142,7 +142,7 @@ def residual(block: Twin, x: Tensor, conditions: Conditions) -> Sum:
 
 
 def _joined_projections(block: Twin, channels: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The weights and biases of two products that do the work of four.
+    """The weights and biases of two 1 x 1 convolutions that do the work of four.
 
     A query times the keys' weights can meet the pixels themselves. The keys' bias adds the same to all of a query's
     scores, which the softmax ignores. The values' projection can follow the mean over pixels, and so join the last.
@@ -150,20 +150,24 @@ def _joined_projections(block: Twin, channels: int) -> tuple[Tensor, Tensor, Ten
     query, key, value, last = (expect(getattr(block, f"NIN_{i}"), "ncsnpp.NIN") for i in range(4))
     require(all(each.W.shape == (channels, channels) for each in (query, key, value, last)))
     with _compat.without_autocast(key.W):
-        to_keys = key.W.t() * channels**-0.5
+        to_keys = key.W * channels**-0.5
         bias = torch.addmv(last.b, last.W.t(), value.b).add(key.b, alpha=0)  # Its gradient is 0, and not None.
-        return query.W @ to_keys, torch.mv(to_keys.t(), query.b), value.W @ last.W, bias
+        first, second = to_keys @ query.W.t(), last.W.t() @ value.W.t()
+        return first[:, :, None, None], torch.mv(to_keys, query.b), second[:, :, None, None], bias
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 def attention(block: Twin, x: Tensor) -> Sum:
     norm, (batch, channels, height, width) = expect(block.GroupNorm_0, "torch.GroupNorm"), x.shape
     require(channels % CHANNEL_MULTIPLE == 0)
     to_queries, query_bias, to_result, bias = on_side_stream(lambda: _joined_projections(block, channels))
-    h = group_norm(x, norm.num_groups, norm.weight, norm.bias, norm.eps)
-    pixels = h.permute(0, 2, 3, 1).reshape(batch, -1, channels).to(_compat.autocast_dtype(x.device) or h.dtype)
-    scores = functional.linear(pixels, to_queries.t(), query_bias) @ pixels.transpose(1, 2)
-    result = functional.linear(scores.softmax(2) @ pixels, to_result.t(), bias)
-    return Sum(features_of(result.view(batch, height, width, channels).permute(0, 3, 1, 2)), x, gain_of(block))
+    h = group_norm(x, norm.num_groups, norm.weight, norm.bias, norm.eps).to(_compat.autocast_dtype(x.device) or x.dtype)
+    scores = _as_rows(layers.convolve(h, to_queries, query_bias)) @ _as_rows(h).transpose(1, 2)
+    means = (scores.softmax(2) @ _as_rows(h)).view(batch, height, width, channels).permute(0, 3, 1, 2)
+    return Sum(features_of(layers.convolve(means, to_result, bias)), x, gain_of(block))
 
 
 # The steps, for a network whose own `forward` is unknown. Each takes and returns what the block does.

@@ -59,6 +59,7 @@ def convolution(layer: object, inputs: int, size: int) -> Twin:
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
     """Without tensor cores, cuDNN is slower on channels-last images."""
     layout = torch.channels_last if uses_float16(x.device) else torch.contiguous_format
+    w = w.flatten().view(w.shape)  # Its gradient then has its strides, as DistributedDataParallel expects.
     return functional.conv2d(x.contiguous(memory_format=layout), w, bias, stride, padding)
 
 

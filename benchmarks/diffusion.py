@@ -12,6 +12,7 @@ import importlib
 import os
 import statistics
 import sys
+import tempfile
 import time
 from typing import Any, Callable, ContextManager, NamedTuple
 from unittest import mock
@@ -68,7 +69,7 @@ def score_sde(pixels: int) -> Program:
         images = torch.rand(batch, pixels, pixels, 3, device="cuda").permute(0, 3, 1, 2)  # As its loader gives them.
         return lambda: take(state, images)
 
-    return Program(model.module, shape, sampler, step)
+    return Program(model.get_submodule("module"), shape, sampler, step)
 
 
 def _cld_options() -> argparse.Namespace:
@@ -89,7 +90,7 @@ def cld(_: int) -> Program:
         ["losses", "sampling", "sde_lib", "models.ema", "models.utils", "util.utils", "models.ncsnpp"],
     )
     config = _cld_options()
-    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("nccl", f"file://{tempfile.mkdtemp()}/store", rank=0, world_size=1)
     model = torch.nn.parallel.DistributedDataParallel(trained(models.create_model(config).cuda()), device_ids=[0])
     sde = sde_lib.CLD(config, utils.build_beta_fn(config), utils.build_beta_int_fn(config))
 
@@ -122,18 +123,20 @@ def milliseconds(run: Callable[[], object], calls: int) -> float:
 
 
 def measure(run: Callable[[], object], calls: int, rounds: int) -> dict[str, tuple[float, float]]:
-    """For each side, milliseconds and the peak of reserved megabytes. Emptying the cache frees our graphs."""
+    """For each side, milliseconds and the peak of reserved megabytes. Ours includes the checks and the capture."""
     times: dict[str, list[float]] = {side: [] for side in SIDES}
     peaks = {}
-    milliseconds(run, 2 * calls + 2 * (calls > 1))  # Past the first checks, which run the code as written.
+    for side, context in SIDES.items():
+        with context():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            milliseconds(run, 2 if side == "as written" or calls == 1 else max(2 * calls, 12))
+            peaks[side] = torch.cuda.max_memory_reserved() / 1e6
     for _ in range(rounds):
         for side, context in SIDES.items():
             with context():
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
-                milliseconds(run, 1 if side == "as written" else min(calls, 3) + 2 * (calls > 1))
-                times[side] += [milliseconds(run, calls) for _ in range(1 if side == "as written" else 3)]
-                peaks[side] = torch.cuda.max_memory_reserved() / 1e6
+                milliseconds(run, int(calls > 1))
+                times[side].append(milliseconds(run, calls))
     return {side: (statistics.median(times[side]), peaks[side]) for side in SIDES}
 
 
@@ -151,7 +154,8 @@ def hand_made_graph(run: Callable[[], Tensor]) -> Callable[[], None]:
         run()
         with torch.cuda.graph(graph):
             run()
-    return lambda: made and graph.replay()
+    vars(graph)["filters"] = made  # It reads them.
+    return graph.replay
 
 
 def errors(run: Callable[[], Tensor]) -> str:
@@ -183,7 +187,7 @@ def report(title: str, found: dict[str, tuple[float, float]], more: str = "") ->
 def time_network(program: Program, batch: int, options: argparse.Namespace) -> Callable[[], object]:
     network, given = program.network.eval(), (torch.rand(batch, *program.shape).cuda(), torch.rand(batch).cuda() + 0.1)
     run = torch.no_grad()(lambda: network(*given))
-    found = measure(run, 8, options.rounds)
+    found = measure(run, 24 if batch * program.shape[1] ** 2 <= 1 << 16 else 6, options.rounds)
     replay = hand_made_graph(run)
     graph = min(milliseconds(replay, 4) for _ in range(2))
     del replay

@@ -23,6 +23,7 @@ _TREE = {
     "amp.scaler": ("scaling", ""),
     "contrib": ("", ""),
     "contrib.clip_grad": ("multi_tensor", "clip_grad"),
+    "contrib.group_norm": ("group_norm", "group_norm"),
     "contrib.layer_norm": ("normalization", "layer_norm"),
     "fp16_utils": ("fp16_utils", "fp16_optimizer fp16util loss_scaler"),
     "multi_tensor_apply": ("multi_tensor", "multi_tensor_apply"),

@@ -46,3 +46,10 @@ def side_stream_waits_for_main() -> None:
     """Let later work on the side stream read what the main one has written so far."""
     if _branch.stream is not None and _branch.results:
         _branch.stream.wait_for_main()
+
+
+def free_side_results() -> None:
+    """Once the main stream has been given all the work that reads them."""
+    side_stream_waits_for_main()
+    if _branch.stream is not None and _branch.results:
+        _branch.results = [None]  # The side stream has still begun.

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.graphs import policy, slots
+from fusedops.graphs.nested import refilled
 from fusedops.networks import checks, evaluation, repeats, replays, training
 from fusedops.networks.blueprints import Unusual
 from fusedops.networks.checks import Route
@@ -47,9 +48,9 @@ def _replayed(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
 def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
     if plan.function in learned.distrusted:
         return AsWritten("it has failed a check")
-    plan.is_replayed, has_tape = False, repeats.can_repeat(plan, inputs)
-    if has_tape:
-        is_trusted = checks.allow(plan, inputs, Route.TAPE, ((),), functools.partial(repeats.evaluate, plan))
+    plan.is_replayed, tape = False, repeats.Repeats(plan) if repeats.can_repeat(plan, inputs) else None
+    if tape:
+        is_trusted = checks.allow(plan, inputs, Route.TAPE, ((), *tape.paths), tape.evaluate)
     else:
         ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
         is_trusted = checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours)
@@ -57,11 +58,14 @@ def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
         return AsWritten("it has passed no check")
     if plan.method.is_chain and max(plan.similar.needs.values(), default=policy.LITTLE) >= policy.LITTLE:
         slots.make_room(plan.device)
+    is_due = not tape and repeats.is_due(plan, inputs)
     if plan.is_one_node:
-        return training.call(plan, inputs, draws, None)
-    if has_tape:
-        return repeats.repeat(plan, inputs, draws)
-    if repeats.is_due(plan, inputs):
+        if is_due:
+            repeats.record_both_passes(plan, inputs)
+        return training.call(plan, inputs, draws, tape)
+    if tape:
+        return refilled(plan.result, tape.forward(inputs, draws))
+    if is_due:
         return repeats.record(plan, inputs, draws)
     with evaluation.measuring(plan, ()):
         result = plan.run(inputs, plan.mode(True, draws))

@@ -52,6 +52,12 @@ class Replays:
     def exist(self) -> bool:
         return bool(self.paths) and self._slot.has(self._key, map(self._recording_for, self.paths))
 
+    def can_give(self, path: Path) -> bool:
+        return path in self.paths and are_possible(self._plan)
+
+    def free_memory(self) -> None:
+        """The call holds none. It is the pool's."""
+
     def are_worth_capturing(self) -> bool:
         """Counts a call that has no graph. An earlier one has let cuDNN choose its kernels, which it cannot in a
         capture, and has shown what the call draws and which derivatives follow."""

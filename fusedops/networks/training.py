@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from fusedops import _compat
 from fusedops.graphs import slots
 from fusedops.graphs.nested import refilled, tensors_in
 from fusedops.graphs.policy import Fate
-from fusedops.networks import checks, evaluation, recognition, replays, signatures, snapshots, surroundings
+from fusedops.networks import checks, evaluation, recognition, repeats, replays, signatures, snapshots, surroundings
 from fusedops.networks.blueprints import Unusual
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
@@ -26,6 +26,7 @@ from fusedops.networks.plans import Level, Path, Plan
 from fusedops.networks.state import learned
 
 _MAX_PATHS = 4  # That get graphs.
+Recorded = Union[replays.Replays, repeats.Repeats]
 
 
 class _Edge(torch.autograd.Function):
@@ -71,6 +72,12 @@ def _reached(y: Tensor, leaves: Sequence[Tensor]) -> list[int]:
     return [index for index, leaf in enumerate(leaves) if id(leaf) in found]
 
 
+def _apart(gradients: Gradients) -> Gradients:
+    """Two weights that a step adds get two views of one gradient, and autograd would keep each as a `.grad`."""
+    owners: dict[int, Tensor] = {}
+    return [g if g is None or owners.setdefault(g.data_ptr(), g) is g else g.clone() for g in gradients]
+
+
 class _Derivative(NamedTuple):
     """The call, or one of its first derivatives, as a function of the inputs that it reaches."""
 
@@ -110,11 +117,12 @@ class _Node(torch.autograd.Function):
 class Visit:
     """One call, from its forward pass to its last backward pass."""
 
-    def __init__(self, plan: Plan, inputs: list[Tensor], draws: Draws, graphs: replays.Replays | None) -> None:
-        self._plan, self._inputs, self._draws, self._graphs = plan, inputs, draws, graphs
+    def __init__(self, plan: Plan, inputs: list[Tensor], draws: Draws, recorded: Recorded | None) -> None:
+        self._plan, self._inputs, self._draws, self._recorded = plan, inputs, draws, recorded
         self._kept: evaluation.Stage | None = None  # A fused forward pass that has had no backward pass.
-        if graphs is not None:
-            (self.y,) = graphs.forward(inputs, draws)
+        self.y: Tensor
+        if recorded is not None:
+            (self.y,) = recorded.forward(inputs, draws)
         else:
             self.y = self._forward()
         self._snapshot = snapshots.Snapshot(inputs, plan.pieces)
@@ -146,7 +154,7 @@ class Visit:
                 if gradients is not None:
                     return gradients
                 plan.pause()
-        self._kept = None
+        self._drop_forward_pass()
         gradients = self._as_written(of.edges, path, cotangents)
         if failure:
             checks.distrust(plan, failure)
@@ -176,29 +184,35 @@ class Visit:
             if gradients is None or has_changed():
                 return None
         if not keeps_graph or gradients[0] is None:
-            return gradients
+            return _apart(gradients)
         (cotangent,) = cotangents
         reached = self._reached_by(path, cotangent.requires_grad)
         derivative = _Derivative(self, path, [cotangent.detach().clone()], [*of.edges, _edge_to(cotangent)], reached)
         return [derivative.as_node(gradients[0])]
 
     def _replayed(self, path: Path, cotangents: list[Tensor]) -> Gradients | None:
-        if self._graphs is not None and path in self._graphs.paths and replays.are_possible(self._plan):
+        if self._recorded is not None and self._recorded.can_give(path):
             with contextlib.suppress(slots.NoGraph):
-                return self._graphs.derivative(self._inputs, path, cotangents, self._draws.again())
+                return self._recorded.derivative(self._inputs, path, cotangents, self._draws.again())
         return None
 
     def free_memory(self) -> None:
         """The backward pass will then begin with another forward pass."""
-        self._kept = None
+        self._drop_forward_pass()
         self._snapshot.move_to_host()
+
+    def _drop_forward_pass(self) -> None:
+        self._kept = None
+        if self._recorded is not None:
+            self._recorded.free_memory()
 
     def _fused(self, path: Path, cotangents: list[Tensor]) -> Gradients | None:
         plan = self._plan
         ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
         if not checks.allow(plan, self._inputs, checks.Route.FUSED, (path,), ours):
             return None
-        kept, self._kept = self._kept, None
+        kept = self._kept
+        self._drop_forward_pass()
         if kept is not None and self._can_use(kept, path):
             gradients = evaluation.backward(plan, kept, path, cotangents)
         else:
@@ -247,8 +261,8 @@ class Visit:
         return evaluation.backward(plan, made, path, [*earlier, cotangents[-1]], repeat_changes)
 
 
-def call(plan: Plan, inputs: list[Tensor], draws: Draws, graphs: replays.Replays | None) -> Any:
-    visit = Visit(plan, inputs, draws, graphs)
+def call(plan: Plan, inputs: list[Tensor], draws: Draws, recorded: Recorded | None) -> Any:
+    visit = Visit(plan, inputs, draws, recorded)
     y, reached = visit.y, plan.reached[()]
     del visit.y  # It is about to lead to the visit.
     if reached:

@@ -192,7 +192,7 @@ class _Normalize(torch.autograd.Function):
         return dx, dw.to(w.dtype) if wanted[1] else None, db.to(b.dtype) if wanted[2] else None, None
 
 
-def _prepare(x: Tensor, w: Tensor | None, b: Tensor | None, groups: Any, eps: float, act: str) -> tuple[Any, ...]:
+def _prepare(x: Tensor, w: Tensor | None, b: Tensor | None, groups: Any, eps: float, act: int) -> tuple[Any, ...]:
     check_input(x)
     if x.dim() < 2:
         raise ArgumentError(f"x must be [N, C, ...], got {list(x.shape)}. Add the batch's axis, as with x[None].")
@@ -208,9 +208,7 @@ def _prepare(x: Tensor, w: Tensor | None, b: Tensor | None, groups: Any, eps: fl
                 raise ArgumentError(
                     f"{name} must be [{channels}] on {x.device}, got {list(parameter.shape)} on {parameter.device}."
                 )
-    if not (isinstance(act, str) and act in ACTIVATIONS):
-        raise ArgumentError(f"act must be one of {', '.join(ACTIVATIONS)}, got {act!r}. SiLU is 'swish'.")
-    return x, w, b, Settings(groups, float(eps), ACTIVATIONS[act].number, ACTIVATIONS[act].alpha)
+    return x, w, b, Settings(groups, float(eps), act, BY_NUMBER[act].alpha)
 
 
 _OP = dispatch.Op(
@@ -253,4 +251,6 @@ def group_norm(
 
     The result has the dtype of x, whatever the parameters' are, and is channels-last if x is.
     """
-    return _dispatch("cuda", x, weight, bias, num_groups, eps, act)
+    if not (isinstance(act, str) and act in ACTIVATIONS):
+        raise ArgumentError(f"act must be one of {', '.join(ACTIVATIONS)}, got {act!r}. SiLU is 'swish'.")
+    return _dispatch("cuda", x, weight, bias, num_groups, eps, ACTIVATIONS[act].number)

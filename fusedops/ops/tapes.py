@@ -52,18 +52,33 @@ def _listed(*items: object) -> list[object]:
     return list(items)
 
 
+def _with_out(op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return op(*arguments[:-1], out=arguments[-1], **options)
+
+
+class _Part(NamedTuple):
+    first_slot: int  # That of its first input. The others follow.
+    steps: list[_Step]  # The last lists the results.
+
+
 class Tape:
-    def __init__(self, steps: list[_Step], inputs: int, slots: int) -> None:
-        """The last step lists the results."""
-        self._steps, self._blanks = steps, [None] * (slots - inputs)
-        last_uses = {slot: step for step in steps for _, slot in (*step.reads, *step.writes)}
+    """It may have several parts, such as a forward and a backward pass. Each may read what the earlier ones made."""
+
+    def __init__(self, parts: list[_Part], slots: int) -> None:
+        self._parts, self._slots = parts, slots
+        last_uses = {slot: step for part in parts for step in part.steps for _, slot in (*step.reads, *step.writes)}
         for slot, step in last_uses.items():
             step.frees.append(slot)
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def blank(self) -> list[Any]:
+        """For one run through the parts. Between them it holds what the later ones need."""
+        return [None] * self._slots
+
+    def run(self, inputs: Sequence[Tensor], part: int = 0, values: list[Any] | None = None) -> list[Tensor]:
         """The inputs must be aligned, and have the shapes, strides, dtypes and device that they had."""
-        values: list[Any] = [*inputs, *self._blanks]
-        for function, constants, reads, writes, frees in self._steps:
+        (first, steps), values = self._parts[part], values or self.blank()
+        values[first : first + len(inputs)] = inputs
+        for function, constants, reads, writes, frees in steps:
             arguments, result = constants.copy(), None
             for index, slot in reads:
                 arguments[index] = values[slot]
@@ -93,10 +108,10 @@ class Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.obstacle: str | None = None
-        self._steps: list[_Step] = []
+        self._parts = [_Part(0, [])]
         # For each storage and dtype: the first tensor's slot, shape, strides and offset.
         self._origins: dict[tuple[StorageWeakRef, torch.dtype], tuple[_Slot, Any, Any, Any]] = {}
-        self._inputs, self._slots, self._thread = len(inputs), 0, threading.get_ident()
+        self._slots, self._thread = 0, threading.get_ident()
         for tensor in inputs:
             self._new_slot(tensor)
         if len(self._origins) < len(inputs) or any(0 in tensor.stride() and tensor.numel() > 1 for tensor in inputs):
@@ -116,10 +131,20 @@ class Recorder(TorchDispatchMode):
         finally:
             _native.listeners.remove(self._note_launch)
 
-    def tape(self, results: Sequence[Tensor]) -> Tape | None:
+    def next_part(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """Takes the results of the part that ends, and the inputs of the one that begins."""
+        self._end_part(results)
+        self._parts.append(_Part(self._slots, []))
+        for tensor in inputs:
+            self._new_slot(tensor)
+
+    def tape(self, results: Sequence[Tensor | None]) -> Tape | None:
+        self._end_part(results)
+        return None if self.obstacle else Tape(self._parts, self._slots)
+
+    def _end_part(self, results: Sequence[Tensor | None]) -> None:
         with self._noting():
             self._add(_listed, map(self._reference, results))
-        return None if self.obstacle else Tape(self._steps, self._inputs, self._slots)
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Sequence[Any] = (), options: Any = None) -> Any:
         result = op(*arguments, **options or {})
@@ -153,8 +178,9 @@ class Recorder(TorchDispatchMode):
     def _add(self, function: Callable[..., Any], arguments: Any) -> _Step:
         given = list(arguments)
         reads = [(index, value.number) for index, value in enumerate(given) if isinstance(value, _Slot)]
-        self._steps.append(_Step(function, given, reads, [], []))
-        return self._steps[-1]
+        step = _Step(function, given, reads, [], [])
+        self._parts[-1].steps.append(step)
+        return step
 
     def _computed(self, function: Callable[..., Any], arguments: Any) -> _Slot:
         slot = self._new_slot()
@@ -184,6 +210,9 @@ class Recorder(TorchDispatchMode):
 
     def _note_op(self, op: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         results = dict(enumerate(result)) if isinstance(result, (list, tuple)) else {None: result}
+        function, options = op, dict(options)
+        if "out" in options:
+            function, arguments = functools.partial(_with_out, op), [*arguments, options.pop("out")]
         is_odd = any(isinstance(value, Tensor) for value in options.values()) or op.namespace != "aten"
         reads_a_value = isinstance(result, (int, float)) and any(isinstance(value, Tensor) for value in arguments)
         if is_odd or reads_a_value or any(tag.name in _UNREPEATABLE for tag in op.tags):
@@ -195,7 +224,9 @@ class Recorder(TorchDispatchMode):
             allocate = functools.partial(torch.empty_strided, dtype=result.dtype, device=result.device)
             step = self._add(allocate, (result.shape, result.stride()))
         elif new or op._schema.is_mutable:
-            step = self._add(functools.partial(op, **options) if options else op, map(self._reference, arguments))
+            step = self._add(
+                functools.partial(function, **options) if options else function, map(self._reference, arguments)
+            )
         else:
             return  # It has only made a view.
         step.writes.extend((index, self._new_slot(tensor)) for index, tensor in new.items())

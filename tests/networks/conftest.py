@@ -18,7 +18,9 @@ from tests.networks import diffusion, families
 def pytest_generate_tests(metafunc):
     real = metafunc.config.getoption("--family")
     if "family" in metafunc.fixturenames:
-        metafunc.parametrize("family", [real] * (real not in diffusion.REAL) if real else families.NAMES)
+        also = getattr(metafunc.module, "FURTHER_FAMILIES", ())
+        is_left_out = real in diffusion.REAL and real not in also
+        metafunc.parametrize("family", [real] * (not is_left_out) if real else [*families.NAMES, *also])
     is_chosen = any(mark.args[0] == "denoiser" for mark in metafunc.definition.iter_markers("parametrize"))
     if "denoiser" in metafunc.fixturenames and not is_chosen:
         metafunc.parametrize("denoiser", list(diffusion.MINIATURES))

@@ -14,6 +14,7 @@ from fusedops.networks.families.shared import plain_ops
 from fusedops.networks.families.stylegan2 import plain as stylegan2
 from fusedops.networks.families.stylegan2.plain_augmentation import AugmentPipe
 from fusedops.networks.families.stylegan3 import plain as stylegan3
+from tests.networks import diffusion
 
 NAMES = ("stylegan2", "stylegan3-t", "stylegan3-r", "rosinality")
 # For what the host stand-in cannot show.
@@ -94,12 +95,25 @@ def disturb(network):
     return network.eval().requires_grad_(False)
 
 
+def _is_denoiser(network):
+    """test_sequences.py takes one for a generator of images from noise, and another for its discriminator."""
+    return hasattr(network, "all_modules")
+
+
+def _denoised(network, images):
+    return network(images, images.new_full([len(images)], 0.7))
+
+
 def build(name, is_real, device, half=False):
+    if name in diffusion.REAL:
+        return diffusion.build(diffusion.REAL[name][0], is_real and name, device).requires_grad_(False)
     return disturb((real if is_real else _miniature)(name, half)).to(device)
 
 
 def build_discriminator(name, is_real, device, half=False):
     """For the images of `build`."""
+    if name in diffusion.REAL:
+        return build(name, is_real, device)
     if not is_real and name == "rosinality":
         network = unusual(rosinality.Discriminator([16, 8], stddev_group=0))
     elif not is_real:
@@ -120,6 +134,8 @@ def build_augmentation(name, is_real, device, half=False):
 
 
 def judge(network, images, **options):
+    if _is_denoiser(network):
+        return _denoised(network, images).mean((2, 3))
     if not hasattr(network, "b16"):
         return network(images)
     # Our miniature of StyleGAN3 draws wider than it is high.
@@ -127,18 +143,23 @@ def judge(network, images, **options):
 
 
 def latents(network, batch=2):
+    if _is_denoiser(network):
+        return diffusion.arguments_for(network, batch)[0]
     width = getattr(network, "z_dim", None) or network.style_dim
     return torch.randn(batch, width).to(next(network.parameters()).device)
 
 
 def draw(network, z, random=False, psi=1, **options):
+    if _is_denoiser(network):
+        return _denoised(network, z)
     if hasattr(network, "synthesis"):
         return network(z, None, truncation_psi=psi, noise_mode="random" if random else "const", **options)
     return network([z], truncation=psi, truncation_latent=z[:1] * 0, randomize_noise=random, **options)[0]
 
 
 def layers(network):
-    return [module for module in network.modules() if type(module).__name__ in ("SynthesisLayer", "StyledConv")]
+    names = "SynthesisLayer", "StyledConv", "ResnetBlockBigGANpp"
+    return [module for module in network.modules() if type(module).__name__ in names]
 
 
 def pickled_names(value):

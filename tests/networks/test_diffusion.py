@@ -12,7 +12,7 @@ import fusedops
 from fusedops.networks import explaining
 from fusedops.networks.families.ncsnpp import layers, plain
 from fusedops.networks.plans import Plan
-from fusedops.networks.state import learned
+from fusedops.networks.state import learned, scope
 from tests.helpers import needs_torch
 from tests.networks import diffusion, families
 from tests.networks.diffusion import arguments_for, blocks_of, error, real_valued
@@ -64,19 +64,19 @@ def test_sampling_gives_the_authors_result(denoisers, launches):
 
 
 @trains
-@pytest.mark.parametrize("route", ["fused", "graph"])
+@pytest.mark.parametrize("route", ["tape", "graph"])
 def test_training_gives_the_authors_gradients_and_draws_torchs_masks(denoisers, request, monkeypatch, route):
     request.getfixturevalue("with_graphs")
     monkeypatch.setenv("FUSEDOPS_GRAPHS", str(int(route == "graph")))
     theirs, ours = (network.train() for network in denoisers)
-    for _ in range(4 if route == "graph" else 2):
+    for _ in range(6 if route == "tape" else 4):
         arguments = arguments_for(theirs)
         (got, our_next), (want, their_next) = (seeded(gradients, side, arguments) for side in (ours, theirs))
         assert len(got) == len(want)
         assert max(map(error, got, want)) < 10 * ROUNDING
         assert torch.equal(our_next, their_next)
     assert is_fused(ours)
-    assert families.has_backward_graphs() == (route == "graph")
+    assert families.has_backward_graphs() if route == "graph" else learned.outcomes[ours].tape
 
 
 @trains
@@ -90,7 +90,9 @@ def test_each_weight_has_its_own_gradient(denoisers):
         assert (got.grad is None) == (want.grad is None), name
         if want.grad is not None:
             assert (got.grad - want.grad).norm() < 1e-3 * want.grad.norm() + 1e-6 * largest, name
-            assert got.grad.is_contiguous()
+            assert got.grad.stride() == got.stride()
+    addresses = [p.grad.data_ptr() for p in ours.parameters() if p.grad is not None]
+    assert len(set(addresses)) == len(addresses)  # Or clipping would scale one of them twice.
 
 
 @needs_torch(2, 3)
@@ -210,11 +212,14 @@ def test_weights_that_underflow_under_autocast_raise_no_alarm(denoisers, checked
 
 @trains
 @pytest.mark.usefixtures("in_float16", "checked", "with_graphs")
-def test_the_checks_pass(denoisers):
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_the_checks_pass(denoisers, monkeypatch, graphs):
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", graphs)
     _, ours = denoisers
-    for _ in range(4):
+    for _ in range(5):
         gradients(ours.train(), arguments_for(ours))
-    assert learned.outcomes[ours].is_replayed
+    plan = learned.outcomes[ours]
+    assert plan.is_replayed if graphs == "1" else plan.tape, plan.why_no_tape
 
 
 @trains
@@ -357,3 +362,49 @@ def test_explain_and_pickles(denoisers):
     assert explaining.explanation(ours).startswith(f"{type(ours).__name__} is wholly accelerated")
     assert families.pickled_names(ours) == families.pickled_names(theirs)
     assert pickle.load(io.BytesIO(pickle.dumps(ours))).state_dict().keys() == theirs.state_dict().keys()
+
+
+@trains
+@pytest.mark.parametrize("denoiser", ["ncsnpp"])
+@pytest.mark.parametrize("kernel_device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_data_parallels_replicas_in_their_threads(denoisers, monkeypatch):
+    """Both are on one GPU. Under the drop-in, every module is accelerated."""
+    theirs, ours = denoisers
+    arguments, replicas = arguments_for(theirs, 4), []
+    want = gradients(theirs, arguments)
+    monkeypatch.setattr(scope, "is_everything", True)
+
+    def in_parallel(*given):
+        replicas[:] = [nn.parallel.replicate(ours, [0])[0] for _ in range(2)]
+        halves = list(zip(*(tensor.chunk(2) for tensor in given)))
+        return torch.cat(nn.parallel.parallel_apply(replicas, halves, devices=[0, 0]))
+
+    in_parallel.parameters = ours.parameters
+    for _ in range(5):
+        assert max(map(error, gradients(in_parallel, arguments), want)) < 10 * ROUNDING
+    assert all(map(is_fused, replicas))
+
+
+@trains
+@pytest.mark.filterwarnings("error:Grad strides")
+@pytest.mark.usefixtures("with_graphs")
+@pytest.mark.parametrize("denoiser", ["ncsnpp", "cld"])
+def test_distributed_data_parallel_trains_to_the_same_weights(denoisers, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    start = torch.cat([p.detach().flatten() for p in denoisers[0].parameters()])
+    try:
+        for network in denoisers:
+            torch.manual_seed(0)
+            wrapped = nn.parallel.DistributedDataParallel(network.train())
+            optimizer = torch.optim.SGD(network.parameters(), 0.05)
+            for _ in range(5):
+                optimizer.zero_grad()
+                wrapped(*arguments_for(network)).square().mean().backward()
+                nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+                optimizer.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    want, got = (torch.cat([p.detach().flatten() for p in network.parameters()]) - start for network in denoisers)
+    assert error(got, want) < 1e-3
+    assert learned.outcomes[denoisers[1]].is_replayed

@@ -13,6 +13,8 @@ from tests.networks import actions, sides
 
 pytestmark = [pytest.mark.usefixtures("with_graphs"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
+FURTHER_FAMILIES = ("score_sde",)
+
 picks = st.integers(0, 23)
 batches = st.sampled_from([2, 1])
 losses = st.sampled_from(sides.LOSSES)

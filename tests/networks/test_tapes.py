@@ -8,6 +8,7 @@ import torch
 from fusedops.networks import calls, patching, repeats, twins
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
+from tests.networks import sides
 from tests.networks.families import assert_same, draw, latents, layers
 
 pytestmark = pytest.mark.skipif(not repeats.ARE_SUPPORTED, reason="tapes need torch 2.1")
@@ -60,6 +61,18 @@ def test_a_network_beside_another_thread(pair, monkeypatch):
         assert_same_calls(*pair, 2)
     finally:
         done.set()
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("loss_of", [sides.generator_loss, sides.discriminator_loss])
+def test_training_without_graphs(gans, monkeypatch, loss_of):
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
+    both = sides.Sides(gans)
+    both.train(loss_of, calls=5)
+    monkeypatch.setenv("FUSEDOPS_CHECKS", "0")  # A later check would run the author's code on the twins.
+    without_steps(monkeypatch)
+    both.train(loss_of, calls=2)
+    both.train(loss_of, sides.backward_twice, calls=1)
 
 
 @pytest.mark.usefixtures("checked")

@@ -105,6 +105,13 @@ def test_it_repeats_bit_for_bit(kernel_device, shape):
     assert all(map(torch.equal, once(), once()))
 
 
+def test_a_repeated_call_skips_its_python(kernel_device, monkeypatch):
+    x = torch.randn(2, 8, 4, 4).to(kernel_device)
+    want = fusedops.group_norm(x, 2, act="swish")
+    monkeypatch.setattr(_native, "launch", None)
+    assert torch.equal(fusedops.group_norm(x, 2, act="swish"), want)
+
+
 def test_second_derivatives(device):
     inputs = [torch.randn(shape).to(device).double().requires_grad_() for shape in ((2, 4, 3), (4,), (4,))]
     assert torch.autograd.gradgradcheck(lambda x, w, b: fusedops.group_norm(x, 2, w, b, act="swish"), inputs)

@@ -10,7 +10,18 @@ import pytest
 import torch
 
 from fusedops import _native
-from fusedops.ops import bias_act, filtered_lrelu, layer_norm, modulated_conv2d, signs, softmax, styled_act, upfirdn2d
+from fusedops.ops import (
+    bias_act,
+    filtered_lrelu,
+    group_norm,
+    layer_norm,
+    modulated_conv2d,
+    scaled_conv,
+    signs,
+    softmax,
+    styled_act,
+    upfirdn2d,
+)
 from fusedops.ops.multi_tensor import apply, rules
 from fusedops.ops.training import modulate as trained_modulate
 from fusedops.ops.training import residual_block
@@ -131,6 +142,54 @@ def test_layer_norm(check):
         dx, dw, db = layer_norm.backward(y, x, given, invvar, w, b, layer_norm.Settings(5, 0.25, rms))
         want = {**arrays(dx=dx, d_weight=dw, d_bias=db, dy=y, z=x, weight=w, bias=b), **shared}
         check("LayerNormBackwardParams", {**want, "mean": given, "rms": rms, "z_is_output": False}, ["workspace"])
+
+
+def tables(**tensors):
+    fields = {}
+    for name, t in tensors.items():
+        values = t, _native.DTYPES[t.dtype], t.stride(0) if t.dim() == 2 else 0, t.stride(-1)
+        fields.update(zip((f"{name}.{part}" for part in ("data", "dtype", "image_stride", "channel_stride")), values))
+    return fields
+
+
+def test_group_norm(check):
+    x, dy = (torch.randn(2, 12, 5, 7).contiguous(memory_format=torch.channels_last).half() for _ in range(2))
+    scale, weight, gain, offset, bias = *torch.randn(3, 12), torch.randn(2, 24)[:, ::2], torch.randn(12).half()
+    mask, statistics, sums, y, dx = x > 0, torch.empty(2, 3, 2), torch.empty(2, 2, 12), x.clone(), x.float()
+    given = group_norm.Input(x, weight, bias, group_norm.Settings(3, 0.25, 9, 0.5), scale, offset, mask, 1.5)
+    norm = {"x": x, **tables(scale=scale, offset=offset, weight=weight, bias=bias), "mask": mask, "activation": 9}
+    shape = {
+        "dtype": 0,
+        "batch": 2,
+        "channels": 12,
+        "pixels": 35,
+        "groups": 3,
+        "channels_last": True,
+        "processors": 132,
+    }
+    norm.update({"alpha": 0.5, "eps": 0.25, "keep": 1.5, **{f"shape.{name}": value for name, value in shape.items()}})
+    shared = {"statistics": statistics, "workspace": None, **{f"norm.{name}": value for name, value in norm.items()}}
+    group_norm.normalize_into(y, statistics, given, gain)
+    check("GroupNormParams", {"y": y, "y_dtype": 0, **tables(gain=gain), **shared})
+    group_norm.differentiate_into(dx, sums, dy, statistics, given, (gain, offset))
+    want = {"du": dx, "sums": sums, "dy": dy, "du_dtype": 2, "dy_dtype": 0, **shared}
+    check("GroupNormBackwardParams", {**want, **tables(dy_scale=gain, dy_image_scale=offset)})
+
+
+def test_scaled_conv(check):
+    w, (first, second) = torch.randn(8, 16, 3, 3), torch.randn(2, 16)
+    weights, scales, gains = scaled_conv._scaled(w, (first, second), 0.5)
+    want = {"scaled": weights, "scales": scales, "gains": gains, "w": w, "first": first, "second": second}
+    want.update(outputs=8, inputs=16, transposed=False, input_limit=0.5, weight_limit=32 / 12)
+    check("ScaleWeightsParams", want)
+    x, residual, tail = (torch.randn(2, n, 3, 5).contiguous(memory_format=torch.channels_last) for n in (16, 16, 8))
+    x = x.half()
+    y = scaled_conv.combine(scaled_conv.Features(x, x, first, second), residual, 1.5, tail)
+    want = {"y": y, "x": x, "residual": residual, "y_dtype": 2, "x_dtype": 0, "residual_dtype": 2, "tail": tail}
+    want.update(
+        scale=first, image_scale=None, offset=second, batch=2, pixels=15, channels=16, tail_channels=8, gain=1.5
+    )
+    check("CombineParams", want)
 
 
 def test_softmax(check):

@@ -13,6 +13,12 @@ from tests.upstream.test_nvidia_family import NEEDS
 ROOT = Path(__file__).resolve().parents[2]
 HOMES = {"ada": "stylegan2-ada-pytorch", "rosinality": "stylegan2-pytorch"}
 FAMILIES = ["ada", "stylegan2", "stylegan3-t", "stylegan3-r", "rosinality"]
+DENOISERS = {
+    "score_sde": ("score_sde_pytorch", ["ml_collections"]),
+    "cld": ("CLD-SGM", []),
+    "ddgan": ("denoising-diffusion-gan", []),
+    "sgmse": ("sgmse", []),
+}
 HELPERS = f"""
 import sys, torch
 sys.path.append({str(ROOT)!r})
@@ -26,11 +32,30 @@ def open_family(checkout, family, *needs):
     return repository
 
 
+def run_suite(repository, family, path):
+    options = ["--import-mode=append", "-p", "no:cacheprovider", "-q", "--tb=short", "-m", "gpu", "--family", family]
+    code = f"import pytest; raise SystemExit(pytest.main({[str(ROOT / path), *options]}))"
+    assert " passed" in repository.execute(code)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_suite_of_networks_on_the_real_one(checkout, family):
-    options = ["--import-mode=append", "-p", "no:cacheprovider", "-q", "--tb=short", "-m", "gpu", "--family", family]
-    code = f"import pytest; raise SystemExit(pytest.main({[str(ROOT / 'tests/networks'), *options]}))"
-    assert " passed" in open_family(checkout, family).execute(code)
+    run_suite(open_family(checkout, family), family, "tests/networks")
+
+
+@pytest.mark.parametrize("family", DENOISERS)
+def test_the_suite_of_denoisers_on_the_real_one(checkout, family):
+    repository = checkout(*DENOISERS[family])
+    repository.needs_gpu()
+    run_suite(repository, family, "tests/networks/test_diffusion.py")
+
+
+@pytest.mark.parametrize("family", DENOISERS)
+def test_scan_knows_the_denoisers(checkout, family):
+    report = json.loads(output_of("-m", "fusedops", "scan", checkout(DENOISERS[family][0]).source, "--json"))
+    networks = [entry for entry in report["networks"] if entry["name"].startswith("NCSNpp")]
+    assert networks
+    assert all(entry["accelerated"] for entry in networks)
 
 
 def compare_runs(repository, command, pattern, read, before=None):

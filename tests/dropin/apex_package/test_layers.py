@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fusedops.dropin.apex_modules import amp_c
-from fusedops.dropin.apex_package import multi_tensor, normalization, optimizers
+from fusedops.dropin.apex_package import group_norm, multi_tensor, normalization, optimizers
 from fusedops.dropin.apex_package.wrappers import LARC
 from tests.helpers import assert_close, exact, needs_torch, random
 
@@ -83,3 +83,25 @@ def test_larc(clip, lr, rate):
     optimizer.step()
     assert [*p.tolist(), zero.item()] == pytest.approx([3 - rate * 2.3, 4 - rate * 0.4, -lr])
     assert optimizer.param_groups[0]["weight_decay"] == 0.1
+
+
+@pytest.mark.parametrize(("act", "affine"), [(None, True), ("", False), ("SiLU", True), ("swish", True)])
+def test_group_norm(device, act, affine):
+    layer = group_norm.GroupNorm(2, 8, 1e-3, affine, act=act).to(device)
+    theirs = nn.GroupNorm(2, 8, 1e-3, affine)
+    for p in theirs.parameters():
+        nn.init.normal_(p)
+    layer.load_state_dict(theirs.state_dict())
+    x = random((2, 8, 3, 5), torch.half, device).contiguous(memory_format=torch.channels_last)
+    want = (nn.SiLU() if act else nn.Identity())(theirs.double()(exact(x).cpu()))
+    for y in (
+        copy.deepcopy(layer)(x),
+        group_norm.cuda_group_norm_nhwc_two_pass(x, 2, layer.weight, layer.bias, 1e-3, act),
+    ):
+        assert (y.dtype, y.stride()) == (x.dtype, x.stride())
+        assert_close(y, want)
+
+
+def test_group_norm_names_its_activations():
+    with pytest.raises(ValueError, match="'silu' or 'swish', got 'relu'"):
+        group_norm.GroupNorm(2, 8, act="relu")(torch.ones(1, 8, 2, 2))

@@ -9,7 +9,6 @@ from typing import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fusedops import _compat
 from fusedops.networks.blueprints import Unusual
@@ -57,10 +56,11 @@ def convolution(layer: object, inputs: int, size: int) -> Twin:
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
-    """Without tensor cores, cuDNN is slower on channels-last images."""
+    """Without tensor cores, cuDNN is slower on channels-last images. Programs replace functional.conv2d, and an
+    attention block must not feel that."""
     layout = torch.channels_last if uses_float16(x.device) else torch.contiguous_format
     w = w.flatten().view(w.shape)  # Its gradient then has its strides, as DistributedDataParallel expects.
-    return functional.conv2d(x.contiguous(memory_format=layout), w, bias, stride, padding)
+    return torch.conv2d(x.contiguous(memory_format=layout), w, bias, stride, padding)
 
 
 class Filters:

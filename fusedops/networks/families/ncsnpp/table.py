@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping
 import torch
 
 from fusedops._compat import autocast_dtype
+from fusedops.networks import repeats
 from fusedops.networks.families.ncsnpp import blocks, versions
 from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool
 from fusedops.networks.twins import Twin
@@ -16,6 +17,11 @@ _HOME, _DDGAN = "score_sde_pytorch", "denoising-diffusion-gan"
 
 def _is_autocast(_: Twin, arguments: Arguments) -> bool:
     return any(autocast_dtype(value.device) for value in arguments.values() if isinstance(value, torch.Tensor))
+
+
+def _obstacle(*_: object) -> str | None:
+    """With neither a graph nor a tape, the Python of a fused backward pass outlasts the author's at a small batch."""
+    return None if repeats.ARE_SUPPORTED or not torch.is_grad_enabled() else "its gradients are fused from torch 2.1"
 
 
 def _block(name: str, digests: Mapping[str, str], step: Callable[..., Any]) -> Method:
@@ -32,6 +38,7 @@ def _network(name: str, digests: Mapping[str, str], step: Callable[..., Any], *n
         has_second_derivative=False,
         ignores_layout=True,
         uses_float16=_is_autocast,
+        obstacle=_obstacle,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops import _compat
-from fusedops.graphs.branch import on_side_stream
+from fusedops.graphs.branch import free_side_results, on_side_stream
 from fusedops.networks.families.ncsnpp import blocks, layers
 from fusedops.networks.families.ncsnpp.blocks import Sum
 from fusedops.networks.families.ncsnpp.layers import convolution, expect, require
@@ -18,6 +18,8 @@ from fusedops.networks.steps import is_contiguous
 from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.arguments import aligned
 from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, features_of
+
+_BLOCKS_AHEAD = 6  # In a graph, the scaled weights of this many blocks may exist at once.
 
 
 class Shape(NamedTuple):
@@ -39,16 +41,25 @@ def _streamed(x: Tensor) -> Tensor:
     return aligned(x.float(), torch.channels_last)
 
 
+def _padded(x: Tensor, axis: int) -> Tensor:
+    """With zeros, to as many channels as tensor cores take."""
+    return torch.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - axis) + [0, -x.shape[axis] % CHANNEL_MULTIPLE])
+
+
 class _Walk:
     """Takes the modules in their order."""
 
     def __init__(self, network: Twin, modules: Iterator[Twin], shape: Shape, conditions: blocks.Conditions) -> None:
         self._network, self._modules, self._shape, self._conditions = network, modules, shape, conditions
+        self._blocks = 0
 
     def _next(self, *labels: str) -> Twin:
         return expect(next(self._modules, None), *labels)
 
     def _residual(self, x: Tensor) -> Sum:
+        self._blocks += 1
+        if self._blocks % _BLOCKS_AHEAD == 0:
+            free_side_results()
         return blocks.residual(self._next(*blocks.ADAPTIVE_NORMS), x, self._conditions)
 
     def _attention(self, h: Sum) -> Sum:
@@ -87,10 +98,7 @@ class _Walk:
     def _image(self, h: Tensor) -> Tensor:
         norm = self._conditions.norm(self._next("torch.GroupNorm"), self._network.act, h.shape[1])
         conv = convolution(next(self._modules, None), h.shape[1], 3)
-        spare = -conv.out_channels % CHANNEL_MULTIPLE
-        w, bias = on_side_stream(
-            lambda: (functional.pad(conv.weight, (0, 0, 0, 0, 0, 0, 0, spare)), functional.pad(conv.bias, (0, spare)))
-        )
+        w, bias = on_side_stream(lambda: (_padded(conv.weight, 0), _padded(conv.bias, 0)))
         return Sum(blocks.norm_conv(features_of(h), norm, w, bias)).tensor()[:, : conv.out_channels]
 
     def _with_output(self, h: Tensor, pyramid: Tensor | None) -> Tensor:
@@ -103,7 +111,7 @@ class _Walk:
     def descend(self, x: Tensor) -> list[Tensor]:
         """The skip connections."""
         conv, pyramid = convolution(next(self._modules, None), x.shape[1], 3), x
-        skips = [_streamed(layers.convolve(x, conv.weight, conv.bias, padding=1))]
+        skips = [_streamed(layers.convolve(_padded(x, 1), _padded(conv.weight, 1), conv.bias, padding=1))]
         for level in reversed(range(self._network.num_resolutions)):
             for _ in range(self._shape.blocks):
                 skips.append(self._with_attention(self._residual(skips[-1])).tensor())

@@ -73,9 +73,11 @@ _OPS: dict[str, Callable[[Tensor, Tensor, str], Tensor]] = {
     "modulated_conv2d": _modulated,
     "styled_act": _styled,
     "layer_norm": _norm,
+    "group_norm": lambda x, b, impl: fusedops.group_norm(x, 2, b, b, act="swish"),
     "softmax": _attended,
     "multi_tensor": _clipped,
 }
+_WITH_CHANNELS_LAST = "bias_act", "upfirdn2d", "group_norm"  # These have other kernels for that layout.
 
 
 def _large_batch(device: torch.device) -> int:
@@ -112,7 +114,7 @@ def _try_all(device: torch.device) -> list[dict[str, Any]]:
     rows = [_try(name, device, dtype, "small") for name in _OPS for dtype in _LIMITS]
     if any(row["detail"].startswith("kernel") for row in rows):  # Plain PyTorch takes one way for every size.
         rows += [_try(name, device, dtype, "large") for name in _OPS for dtype in _LIMITS]
-        rows += [_try(name, device, torch.float16, "large channels-last") for name in ("bias_act", "upfirdn2d")]
+        rows += [_try(name, device, torch.float16, "large channels-last") for name in _WITH_CHANNELS_LAST]
     return rows
 
 

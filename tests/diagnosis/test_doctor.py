@@ -100,6 +100,7 @@ def test_every_op_is_tried_on_this_machine(capsys):
         "modulated_conv2d",
         "styled_act",
         "layer_norm",
+        "group_norm",
         "softmax",
         "multi_tensor",
     }

@@ -135,7 +135,8 @@ def measure(run: Callable[[], object], calls: int, rounds: int) -> dict[str, tup
     for _ in range(rounds):
         for side, context in SIDES.items():
             with context():
-                milliseconds(run, int(calls > 1))
+                if calls > 1:
+                    run()
                 times[side].append(milliseconds(run, calls))
     return {side: (statistics.median(times[side]), peaks[side]) for side in SIDES}
 

@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "binding/calls.h"
 #include "binding/reader.h"
 #include "binding/tensors.h"
 #include "platform/device.h"
@@ -103,6 +104,7 @@ PyMethodDef methods[] = {
     {"multi_tensor_Trust", kRuleLauncher<TrustRule>, METH_VARARGS, nullptr},
     {"multi_tensor_LambFinish", kRuleLauncher<LambFinishRule>, METH_VARARGS, nullptr},
     {"describe_torch", describe_torch, METH_VARARGS, nullptr},
+    {"describe_call", describe_call, METH_VARARGS, nullptr},
     {"repeat", repeat, METH_VARARGS, nullptr},
     {"tabulate", tabulate, METH_O, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},

@@ -33,6 +33,11 @@ struct {
 Result call(PyObject* tensor, PyObject* name) { return Result(PyObject_CallMethodObjArgs(tensor, name, nullptr)); }
 Result get(PyObject* tensor, PyObject* name) { return Result(PyObject_GetAttr(tensor, name)); }
 
+bool has_plain_type(PyObject* tensor) {
+  PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  return type == tensor_type || type == parameter_type;
+}
+
 bool read_exchanged(PyObject* tensor, Description& out) {
   DlTensor in;
   if (borrow(tensor, &in) || in.rank > kMaxRank || in.lanes != 1) return false;
@@ -86,9 +91,16 @@ int dtype_number(PyObject* dtype) {
   return number;
 }
 
+bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type)); }
+
+bool describe_if_quick(PyObject* tensor, Description& out) {
+  const bool is_read = borrow && has_plain_type(tensor) && read_exchanged(tensor, out) && out.dtype >= 0;
+  if (!is_read) PyErr_Clear();
+  return is_read;
+}
+
 bool describe(PyObject* tensor, bool may_flatten, Description& out) {
-  PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  if (type != tensor_type && type != parameter_type) return false;
+  if (!has_plain_type(tensor)) return false;
   bool plain = (borrow ? read_exchanged(tensor, out) : read_attributes(tensor, may_flatten, out)) && out.dtype >= 0;
   if (plain && out.count()) {
     plain = lies_in_storage(tensor, out) &&

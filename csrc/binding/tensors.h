@@ -86,6 +86,11 @@ int dtype_number(PyObject* dtype);
 // False, with no error set, unless the tensor is plain. If `may_flatten`, a contiguous one may be given one axis.
 bool describe(PyObject* tensor, bool may_flatten, Description& out);
 
+// As `describe`, but only through DLPack's table, and with no look at the storage.
+bool describe_if_quick(PyObject* tensor, Description& out);
+
+bool is_tensor(PyObject* object);
+
 bool has_address(PyObject* object);
 
 // Null for None. Sets a Python error for a tensor whose memory has been freed.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops.graphs.keys import is_opaque
-from fusedops.networks import callees, definitions, recognition, signatures, torch_layers
+from fusedops.networks import callees, definitions, recognition, torch_layers
 from fusedops.networks.methods import Method, Shape, Unshaped
 from fusedops.networks.steps import is_contiguous
 from fusedops.networks.twins import Blueprint
@@ -66,7 +66,7 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
     assert method is not None
     if method is recognition.SEQUENCE and parent is not None:
         method = method._replace(step=parent.sequence_step)
-    public = {name: state[name] for name in signatures.public_among(tuple(state))}
+    public = {name: value for name, value in state.items() if not name.startswith("_")}
     absent = dict.fromkeys(name for name, child in state["_modules"].items() if child is None)
     attributes = {**public, **state["_parameters"], **state["_buffers"], **absent}
     nested = _nested_settings(module, method)

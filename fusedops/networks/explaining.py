@@ -12,7 +12,7 @@ from torch import nn
 from fusedops import _log
 from fusedops._compat import is_dynamo_tracing
 from fusedops._settings import QUIET
-from fusedops.networks import catalogue, definitions, log, recognition, signatures
+from fusedops.networks import catalogue, definitions, log, recognition
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
 from fusedops.networks.steps import AsWritten
@@ -42,7 +42,7 @@ def _expected(module: nn.Module, function: FunctionType) -> AsWritten | None:
     switch = recognition.switched_off(is_training=False)
     if switch:
         return AsWritten(switch)
-    return signatures.HAS_HOOK if recognition.are_observed(modules[1:]) else None
+    return recognition.HAS_HOOK if recognition.are_observed(modules[1:]) else None
 
 
 def _described(plan: Plan) -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from itertools import chain, repeat
 from types import FunctionType
 from typing import Any, Mapping, Sequence
 
@@ -29,6 +28,12 @@ _OF_TORCH: dict[object, Method] = {
     nn.Sequential.forward: SEQUENCE,
 }
 _OWN_WAYS = {"__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__", "_call_impl"}
+
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}", ()) for name in _HOOK_TABLES]
+# With one of these attributes, calling a module does more than run its class's `forward`.
+HOOKS = (*_HOOK_TABLES, "forward", CONVOLUTION_HELPER, "_compiled_call_impl")
+HAS_HOOK = AsWritten("one of its layers has a hook, or a `forward` of its own")
 
 
 def candidates(kind: type, module_globals: Mapping[str, object]) -> list[str]:
@@ -64,16 +69,20 @@ def method_of_layer(forward: Any, kind: type) -> Method | None:
     return method
 
 
+_ways = operator.attrgetter("forward", "__call__", "__mro__")
+
+
 class Recognised:
     """Lets the next call with the same classes skip most of the work, which a layer's call could not afford."""
 
     def __init__(self, called: callees.Callees, kinds: Sequence[type[nn.Module]]) -> None:
         self.callees, self._kinds = called, kinds
+        self._attributes = [own for kind in kinds for own in _authors_classes(kind.__mro__)]
         self._seen = self._present()
 
     def _present(self) -> list[object]:
-        classes = [(kind.forward, kind.__mro__, *map(tuple, _authors_classes(kind.__mro__))) for kind in self._kinds]
-        return [*classes, getattr(nn.Conv2d, CONVOLUTION_HELPER)]
+        # While each class has the same bases, these are the live views of the same attributes.
+        return [*map(_ways, self._kinds), *map(tuple, self._attributes), getattr(nn.Conv2d, CONVOLUTION_HELPER)]
 
     def still_holds(self) -> bool:
         return self._present() == self._seen and self.callees.are_unchanged()
@@ -81,6 +90,8 @@ class Recognised:
 
 def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> callees.Callees | AsWritten:
     """For a method, `kinds` has the class of its module and then those of the modules within that."""
+    if len(kinds) > 1 and any(_GLOBAL_HOOKS):
+        return HAS_HOOK
     distinct = (*kinds[:1], *dict.fromkeys(kinds[1:]))
     earlier = learned.recognised.get((function, distinct))
     if earlier is not None and earlier.still_holds():
@@ -91,8 +102,14 @@ def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> calle
     return found
 
 
+def _has_own_call(kind: type) -> bool:
+    return kind.__call__ is not nn.Module.__call__
+
+
 def _recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> callees.Callees | AsWritten:
     identity = definitions.identity_of(function)
+    if any(map(_has_own_call, kinds[1:])):
+        return HAS_HOOK
     if identity.method is None:
         return AsWritten(identity.reason, function)
     if kinds and not method_of_layer(function, kinds[0]):
@@ -110,19 +127,8 @@ def _recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> call
     return AsWritten(called.obstacle, called.culprit) if called.obstacle else called
 
 
-_HOOKS = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}", ()) for name in _HOOKS]
-_hooks = operator.itemgetter(*(name for name in _HOOKS if hasattr(nn.Module(), name)))  # The last came with torch 2.0.
-
-
 def are_observed(modules: Sequence[nn.Module]) -> bool:
-    """Whether calling any of the modules does more than run its class's `forward`."""
-    states = list(map(vars, modules))
-    return bool(modules) and (
-        any(_GLOBAL_HOOKS)
-        or any(chain.from_iterable(map(_hooks, states)))
-        or any(map(operator.contains, states, repeat("forward")))
-        or any(map(operator.contains, states, repeat(CONVOLUTION_HELPER)))
-        or any(map(dict.get, states, repeat("_compiled_call_impl")))
-        or any(kind.__call__ is not nn.Module.__call__ for kind in set(map(type, modules)))
+    """For modules that are not those of a call, whose hooks the binding looks for."""
+    return any(
+        any(_GLOBAL_HOOKS) or _has_own_call(type(module)) or any(map(vars(module).get, HOOKS)) for module in modules
     )

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fusedops import _native
 from fusedops._compat import without_autocast
-from fusedops.ops import group_norm, upfirdn2d
+from fusedops.ops import group_norm, modulated_conv2d, upfirdn2d
 from fusedops.ops.arguments import aligned
 from fusedops.ops.routes import needs_gradient
 from fusedops.ops.training.convolution import Rules, Site, W, X, Y, derivative
@@ -140,10 +140,10 @@ def combine(x: Features, residual: Tensor | None = None, gain: float = 1, tail: 
 
 
 def _convolved(which: int, y: Tensor | None, x: Tensor | None, w: Tensor | None) -> Tensor:
-    """In float32, cuDNN gets the layout that the code as written gives it, and so is no slower."""
+    """Without tensor cores, cuDNN gets the layout that the code as written gives it, and so is no slower."""
     image = y if x is None else x
     assert image is not None
-    layout = _LAST if image.dtype is torch.float16 else torch.contiguous_format
+    layout = _LAST if modulated_conv2d.has_tensor_cores(image.device, image.dtype) else torch.contiguous_format
     site = Site((1, 1), (1, 1), image.shape[2:], (3, 3), _PLAIN_RULES, layout=layout)
     with without_autocast(image):
         result = derivative(which, [None if t is None else t.contiguous(memory_format=layout) for t in (y, x, w)], site)

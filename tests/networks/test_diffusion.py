@@ -121,6 +121,23 @@ def test_float16_operands_give_the_precision_of_tf32(denoisers, monkeypatch, lau
     assert "scale_weights" in launches(sample, ours, arguments)
 
 
+@trains
+@pytest.mark.parametrize("denoiser", ["ddpmpp"])
+def test_the_input_and_the_result_are_rounded_no_more_than_as_written(denoisers, monkeypatch, kernel_device):
+    """A trained network passes its input almost straight to its result, so those two roundings outweigh all others."""
+    theirs, ours = denoisers
+    for network in denoisers:
+        for block in blocks_of(network):
+            block.Conv_1.weight.data *= 1e-4
+    arguments = arguments_for(theirs)
+    want, given, convolve = sample(theirs, arguments), [], torch.conv2d
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch, "conv2d", lambda x, *rest: given.append(x) or convolve(x, *rest))
+    got = sample(ours, arguments)
+    assert (given[0].shape, given[0].stride()) == (arguments[0].shape, arguments[0].stride())
+    assert error(got, want) < (ROUNDING if kernel_device.type == "cpu" else 2e-3)  # Only a GPU has TF32.
+
+
 def _rescale(network, kind, factor):
     for block in blocks_of(network):
         if kind == "first convolutions":

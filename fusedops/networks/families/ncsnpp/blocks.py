@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple, Sequence
 
@@ -20,7 +21,7 @@ from fusedops.ops import scaled_conv
 from fusedops.ops.activations import ACTIVATIONS
 from fusedops.ops.arguments import aligned
 from fusedops.ops.group_norm import Settings, group_norm
-from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, Features, Norm, features_of
+from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, Features, Filter, Norm, Scaled, features_of
 
 # For each kind of residual block, which of its two norms take their weight and bias from a latent.
 ADAPTIVE_NORMS = {
@@ -28,6 +29,8 @@ ADAPTIVE_NORMS = {
     "ncsnpp.ResnetBlockBigGANpp_Adagn": (True, True),
     "ncsnpp.ResnetBlockBigGANpp_Adagn_one": (True, False),
 }
+# Up to this many elements, a block's kernels leave room on the GPU for its shortcut to run beside them in a graph.
+_MOST_BESIDE = 1 << 22
 
 
 class Sum(NamedTuple):
@@ -101,10 +104,12 @@ class Conditions:
         return Norm(settings, weight, bias, (first, second))
 
 
-def norm_conv(x: Features, norm: Norm, w: Tensor, offset: Tensor) -> Features:
+def scaled_weights(w: Tensor, norm: Norm, shape: torch.Size) -> Scaled | None:
     require(len(w) % CHANNEL_MULTIPLE == 0)
-    is_scaled = layers.uses_float16(w.device)
-    scaled = on_side_stream(lambda: scaled_conv.scaled_for(w, norm, x.node.shape)) if is_scaled else None
+    return on_side_stream(lambda: scaled_conv.scaled_for(w, norm, shape)) if layers.uses_float16(w.device) else None
+
+
+def norm_conv(x: Features, norm: Norm, w: Tensor, offset: Tensor, scaled: Scaled | None) -> Features:
     return scaled_conv.norm_conv(x, norm, w, offset, scaled, modes.current().rules)
 
 
@@ -121,24 +126,33 @@ def _has_shortcut_conv(block: Twin) -> bool:
     return bool(block.in_ch != block.out_ch or block.up or block.down)
 
 
+def _shortcut(x: Tensor, w: Tensor, resampling: Filter | None, is_up: bool) -> Tensor:
+    """A 1 x 1 convolution commutes with the filter, so it takes the smaller image."""
+    x = layers.filtered(x, resampling) if resampling and not is_up else x
+    x = layers.convolve(x, w, None)
+    return layers.filtered(x, resampling) if resampling and is_up else x
+
+
 def residual(block: Twin, x: Tensor, conditions: Conditions) -> Sum:
     first = convolution(block.Conv_0, x.shape[1], 3)
     second = convolution(block.Conv_1, first.out_channels, 3)
     factors = (2, 1) if block.up else (1, 2)
     resampling = conditions.filters.of(block, x, *factors) if block.up or block.down else None
     norm = conditions.norm(block.GroupNorm_0, block.act, x.shape[1])._replace(filter=resampling)
-    h = norm_conv(features_of(x), norm, first.weight, conditions.offsets.get(block, first.bias))
-    norm = conditions.norm(block.GroupNorm_1, block.act, first.out_channels)
-    norm, bias = _with_dropout(norm, expect(block.Dropout_0, "torch.Dropout"), h.node.shape), second.bias
+    scaled, bias = scaled_weights(first.weight, norm, x.shape), second.bias
+    is_beside = _has_shortcut_conv(block) and scaled is not None and x.numel() <= _MOST_BESIDE
+    if is_beside:
+        side_stream_waits_for_main()
+    h = norm_conv(features_of(x), norm, first.weight, conditions.offsets.get(block, first.bias), scaled)
     if _has_shortcut_conv(block):
-        shortcut = convolution(block.Conv_2, x.shape[1], 1)
-        require(shortcut.out_channels == second.out_channels)
-        bias = on_side_stream(lambda: second.bias + shortcut.bias)
-        # A 1 x 1 convolution commutes with the filter, so it takes the smaller image.
-        x = layers.filtered(x, resampling) if resampling and not block.up else x
-        x = layers.convolve(x, shortcut.weight, None)
-        x = layers.filtered(x, resampling) if resampling and block.up else x
-    return Sum(norm_conv(h, norm, second.weight, bias), x, gain_of(block))
+        conv = convolution(block.Conv_2, x.shape[1], 1)
+        require(conv.out_channels == second.out_channels)
+        shortcut = functools.partial(_shortcut, x, conv.weight, resampling, block.up)
+        x, bias = on_side_stream(shortcut) if is_beside else shortcut(), on_side_stream(lambda: second.bias + conv.bias)
+    norm = conditions.norm(block.GroupNorm_1, block.act, first.out_channels)
+    norm = _with_dropout(norm, expect(block.Dropout_0, "torch.Dropout"), h.node.shape)
+    scaled = scaled_weights(second.weight, norm, h.node.shape)
+    return Sum(norm_conv(h, norm, second.weight, bias, scaled), x, gain_of(block))
 
 
 def _joined_projections(block: Twin, channels: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

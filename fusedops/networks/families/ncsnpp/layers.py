@@ -15,7 +15,7 @@ from fusedops.networks.blueprints import Unusual
 from fusedops.networks.steps import OTHER_ARGUMENTS, UNKNOWN_PART
 from fusedops.networks.twins import Twin, label_of
 from fusedops.ops import modulated_conv2d
-from fusedops.ops.scaled_conv import Filter
+from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, Filter
 from fusedops.ops.upfirdn2d import Resampling, upfirdn2d
 
 _ACTIVATIONS = {"torch.SiLU": "swish", "torch.ReLU": "relu", "torch.ELU": "elu", "torch.LeakyReLU": "lrelu"}
@@ -57,8 +57,13 @@ def convolution(layer: object, inputs: int, size: int) -> Twin:
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
     """Without tensor cores, cuDNN is slower on channels-last images. Programs replace functional.conv2d, and an
-    attention block must not feel that."""
-    layout = torch.channels_last if uses_float16(x.device) else torch.contiguous_format
+    attention block must not feel that.
+
+    An image's few channels keep the author's layout. cuDNN may then do without TF32, as it does for the author, and a
+    trained network magnifies the rounding of its input.
+    """
+    is_last = uses_float16(x.device) and x.shape[1] % CHANNEL_MULTIPLE == 0
+    layout = torch.channels_last if is_last else torch.contiguous_format
     w = w.flatten().view(w.shape)  # Its gradient then has its strides, as DistributedDataParallel expects.
     return torch.conv2d(x.contiguous(memory_format=layout), w, bias, stride, padding)
 

@@ -41,9 +41,9 @@ def _streamed(x: Tensor) -> Tensor:
     return aligned(x.float(), torch.channels_last)
 
 
-def _padded(x: Tensor, axis: int) -> Tensor:
-    """With zeros, to as many channels as tensor cores take."""
-    return torch.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - axis) + [0, -x.shape[axis] % CHANNEL_MULTIPLE])
+def _padded(x: Tensor) -> Tensor:
+    """With zeros, to as many outputs as tensor cores take."""
+    return torch.constant_pad_nd(x, [0, 0] * (x.dim() - 1) + [0, -len(x) % CHANNEL_MULTIPLE])
 
 
 class _Walk:
@@ -98,8 +98,10 @@ class _Walk:
     def _image(self, h: Tensor) -> Tensor:
         norm = self._conditions.norm(self._next("torch.GroupNorm"), self._network.act, h.shape[1])
         conv = convolution(next(self._modules, None), h.shape[1], 3)
-        w, bias = on_side_stream(lambda: (_padded(conv.weight, 0), _padded(conv.bias, 0)))
-        return Sum(blocks.norm_conv(features_of(h), norm, w, bias)).tensor()[:, : conv.out_channels]
+        w, bias = on_side_stream(lambda: (_padded(conv.weight), _padded(conv.bias)))
+        # No later sum averages the rounding of this one. In a trained network, float16's would outweigh the rest.
+        scaled = blocks.scaled_weights(w, norm, h.shape) if _compat.autocast_dtype(h.device) else None
+        return Sum(blocks.norm_conv(features_of(h), norm, w, bias, scaled)).tensor()[:, : conv.out_channels]
 
     def _with_output(self, h: Tensor, pyramid: Tensor | None) -> Tensor:
         if pyramid is None:
@@ -111,7 +113,7 @@ class _Walk:
     def descend(self, x: Tensor) -> list[Tensor]:
         """The skip connections."""
         conv, pyramid = convolution(next(self._modules, None), x.shape[1], 3), x
-        skips = [_streamed(layers.convolve(_padded(x, 1), _padded(conv.weight, 1), conv.bias, padding=1))]
+        skips = [_streamed(layers.convolve(x, conv.weight, conv.bias, padding=1))]
         for level in reversed(range(self._network.num_resolutions)):
             for _ in range(self._shape.blocks):
                 skips.append(self._with_attention(self._residual(skips[-1])).tensor())

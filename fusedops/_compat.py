@@ -9,12 +9,14 @@ from typing import Any, Callable, ContextManager
 
 import torch
 
-from fusedops._versions import parse_version
+from fusedops._versions import OLDEST_TORCH, parse_version
 
 TORCH_VERSION = parse_version(torch.__version__)
 
-if TORCH_VERSION < (1, 7):
-    raise ImportError(f"fusedops needs torch 1.7 or later, found {torch.__version__}. Run: pip install 'torch>=1.7'")
+if TORCH_VERSION < OLDEST_TORCH:
+    raise ImportError(
+        f"fusedops needs torch 1.7 or later, found {torch.__version__}. `fusedops doctor` has the cure.", name="torch"
+    )
 
 
 def _public_raw_stream(device: int) -> int:

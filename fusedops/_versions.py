@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+OLDEST_TORCH = 1, 7
+
 
 def parse_version(text: str, parts: int = 2) -> tuple[int, ...]:
     """The leading numbers: (2, 11) for "2.11.0+cu130"."""

@@ -13,7 +13,8 @@ from tests import host, repositories
 pytest.register_assert_rewrite("tests.helpers")
 
 # The build scripts need the tools of ci/requirements.txt, which only the "current" environment has.
-collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cibuildwheel") else ["tooling", "windows"]
+_WITH_TOOLS = ["tooling", "windows", "upstream/test_first_users.py"]
+collect_ignore = [] if sys.platform == "linux" and importlib.util.find_spec("cibuildwheel") else _WITH_TOOLS
 
 
 def pytest_addoption(parser):

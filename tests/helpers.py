@@ -107,10 +107,10 @@ def python_objects():
     return sys.getallocatedblocks()
 
 
-def python(*arguments, cwd=None, **environment):
+def python(*arguments, cwd=None, executable=sys.executable, **environment):
     """Run this environment's Python and return the finished process."""
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [executable, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **{key: str(value) for key, value in environment.items()}},
         capture_output=True,

@@ -36,4 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _settings.check_switches()
     except _settings.SettingError as error:
         parser.error(str(error))
-    return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))
+    try:
+        return int(importlib.import_module(f"{__name__}.{command}").main(arguments[1:]))
+    except ImportError as error:
+        if error.name != "torch":
+            raise
+        print(f"fusedops {command}: {error}", file=sys.stderr)
+        return 1

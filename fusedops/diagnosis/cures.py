@@ -167,11 +167,13 @@ def find_gpu(facts: dict[str, Any]) -> str:
 
 
 def install_torch(facts: dict[str, Any]) -> str:
-    """A torch that has this Python, runs on this driver and has code for these GPUs."""
+    """A torch that has this Python, runs on this driver and has code for these GPUs. A torchvision for the old one
+    would no longer import."""
+    companions = "".join(f" {name}" for name in facts["torch"]["companions"])
     gpus, pip = [float(gpu) for gpu in _gpus(facts)], f"{_own_python(facts)} -m pip install"
     pip += "" if facts["torch"].get("missing") else " --force-reinstall"
     if not gpus:
-        return f"{pip} --upgrade torch"
+        return f"{pip} --upgrade torch{companions}"
     if _is_jetson(facts):
         return "# A Jetson needs NVIDIA's own build of torch for its JetPack release. pip's default build will not do."
     cuda, minor = facts["driver"]["cuda"], parse_version(facts["python"]["version"])[1]
@@ -184,7 +186,7 @@ def install_torch(facts: dict[str, Any]) -> str:
     for_driver = [build for build in for_gpus if build.cuda <= parse_version(cuda)[0]]
     for build in for_driver:
         if build.pythons[0] <= minor <= build.pythons[1]:
-            return f"{pip} --upgrade {build.requirement}"
+            return f"{pip} --upgrade {build.requirement}{companions}"
     if for_driver:
         requirement, _, (first, last), _ = for_driver[0]
         pythons = f"3.{first} or later" if last == 99 else f"3.{first} to 3.{last}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 from fusedops import __version__, _build_info
 from fusedops.dropin import STARTUP_FOLDER, switch
+from fusedops.prebuilt.owners import COMPANIONS
 from fusedops.toolchain import driver, pythons
 
 
@@ -33,20 +35,24 @@ def _wheel() -> dict[str, Any]:
 
 
 def _torch() -> dict[str, Any]:
+    found: dict[str, Any] = {"companions": list(filter(importlib.util.find_spec, COMPANIONS))}
     try:
         import torch
+
+        found["version"] = str(torch.__version__)
 
         from fusedops import _compat
 
         return {
-            "version": str(torch.__version__),
+            **found,
             "cuda": torch.version.cuda,
             "rocm": torch.version.hip,
             "architectures": _compat.compiled_architectures(),
             "sees_gpu": torch.cuda.is_available(),
         }
     except Exception as error:
-        return {"error": describe(error), "missing": isinstance(error, ModuleNotFoundError) and error.name == "torch"}
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+        return {**found, "error": describe(error), "missing": is_missing}
 
 
 def _nvcc() -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Iterator, NamedTuple
 
-from fusedops._versions import parse_version
+from fusedops._versions import OLDEST_TORCH, parse_version
 from fusedops.diagnosis import cures
 from fusedops.prebuilt.binaries import runs_on
 
@@ -20,6 +20,8 @@ def _torch_faults(facts: dict[str, Any], gpus: list[dict[str, str]]) -> Iterator
     if "error" in torch:
         if torch["missing"]:
             yield Fault("torch is not installed.", cures.install_torch(facts))
+        elif "version" in torch and parse_version(torch["version"]) < OLDEST_TORCH:
+            yield Fault(f"torch {torch['version']} is too old for fusedops.", cures.install_torch(facts))
         else:
             yield Fault(f"torch does not import ({torch['error']}).", cures.install_torch(facts))
     elif torch["rocm"]:

@@ -39,10 +39,12 @@ def _refuse(name: str) -> None:
 
 
 def _explain_failure(spec: ModuleSpec) -> ModuleSpec:
-    return imports.explained(spec, _CURE)
+    """Without TensorFlow 1, or a package that only its dnnlib needs."""
+    return imports.explained(spec, _CURE) if spec.name.endswith("tflib") or _is_for_a_pickle(spec.name) else spec
 
 
 def install() -> None:
     for name in _NAMES:
         imports.supply(name, _refuse)
-    imports.review("dnnlib.tflib", _explain_failure)
+    for name in ("dnnlib", "dnnlib.tflib"):
+        imports.review(name, _explain_failure)

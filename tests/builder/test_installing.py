@@ -207,16 +207,17 @@ def test_torch_and_its_companions_stay(fresh, tmp_path):
 
 def test_the_nearest_version_is_named_for_a_pin_that_cannot_be_had(fresh, tmp_path):
     index = tmp_path / "index"
-    for name in ("gone", "source"):
+    for name in ("tensorflow", "source"):
         wheel(index, name, "1.0", tag="cp27-none-any")
         for version in ("0.5", "1.5rc1", "2.0", "3.0"):
             wheel(index, name, version)
     with tarfile.open(index / "source-1.0.tar.gz", "w:gz") as archive:
         archive.add(repositories.write(tmp_path / "source", {"setup.py": "print 'old'"}), "source-1.0")
-    for name, lack in (("gone", "cannot be had"), ("source", "has no wheel")):
+    for name, lack in (("tensorflow", "cannot be had"), ("source", "has no wheel")):
         output = fresh.failure("install", "--no-index", "-f", index, f"{name}==1.0")
         assert f"{name}==1.0 {lack} for Python 3.{sys.version_info[1]}. The nearest" in output
         assert f"is {name}==2.0." in output
+        assert ("leave out the lines of TensorFlow" in output) == (name == "tensorflow")
 
 
 def test_the_users_pip_settings_do_not_reach_our_own_tools(fresh, tmp_path):

@@ -279,3 +279,7 @@ def test_so_does_a_failure_of_nvidias_tensorflow_library(tmp_path):
     (tmp_path / "dnnlib/tflib").mkdir(parents=True)
     (tmp_path / "dnnlib/tflib/__init__.py").write_text("import tensorflow.contrib")
     assert "`fusedops convert FILE.pkl`" in python(*RUN, "-c", "from dnnlib import tflib", cwd=tmp_path).stderr
+    (tmp_path / "dnnlib/__init__.py").write_text("import a_package_that_it_needs")
+    for script in ("convert_weight.py", "train.py"):
+        (tmp_path / script).write_text("import dnnlib")
+        assert ("fusedops convert" in python(*RUN, script, cwd=tmp_path).stderr) == (script == "convert_weight.py")

@@ -31,7 +31,7 @@ def machine(line="cu121", driver="12.4", gpu="8.9", installed=None, ptx=(), pyth
         "system": {**SYSTEM, **(system or {})},
         "wheel": {"installed": installed or [f"fusedops-{line}" if line else "fusedops"], "build": build},
         "driver": driver and {"cuda": driver, "status": 0 if gpu else 100, "gpus": gpus},
-        "torch": {"version": "2.0", "cuda": "11.8", "rocm": None, "architectures": compiled, **torch},
+        "torch": {"version": "2.0", "cuda": "11.8", "rocm": None, "architectures": compiled, "companions": [], **torch},
     }
 
 
@@ -69,6 +69,11 @@ def test_no_faults(healthy):
         (machine(cuda="13.0"), "torch needs CUDA 13.0", "--upgrade torch==2.9.1"),
         (machine("cu118", "11.4", cuda=None), "CPU-only", "--force-reinstall --upgrade torch==2.0.1"),
         (machine(cuda=None, python={"version": "3.7.16"}), "CPU-only", "torch==1.13.1"),
+        (
+            machine(version="1.4.0", error="", missing=False, companions=["torchvision"], python={"version": "3.7.9"}),
+            "torch 1.4.0 is too old",
+            "--upgrade torch==1.13.1 torchvision\n",
+        ),
         (machine(cuda=None, python=WINDOWS), "CPU-only", "CUDA 12.4 or older"),
         (machine(driver=None, cuda=None, rocm="6.2"), "ROCm build", "build_wheel.py pure --install"),
         (machine(None), "this wheel has no kernels", "build_wheel.py cu128 --install"),
@@ -128,6 +133,14 @@ def test_a_torch_that_breaks_on_import_gives_no_traceback(tmp_path):
     result = python("-c", "import sys, fusedops.cli; sys.exit(fusedops.cli.main(['doctor']))", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (1, "")
     assert "torch does not import (OSError: libcudnn.so.9: cannot open)." in result.stdout
+
+
+@pytest.mark.parametrize("command", [["scan", "."], ["convert", "G.pkl"], ["bench"]])
+def test_a_command_that_needs_torch_gives_no_traceback_without_it(tmp_path, command):
+    code = f"import sys, fusedops.cli; sys.modules['torch'] = None; sys.exit(fusedops.cli.main({command}))"
+    result = python("-c", code, cwd=tmp_path)
+    assert result.returncode in (0, 1, 2)
+    assert "Traceback" not in result.stderr
 
 
 def test_the_trials_reach_the_kernels_for_large_tensors(kernel_device, monkeypatch):

@@ -2,8 +2,10 @@
 
 import hashlib
 import importlib.util
+import json
 import os
 import shutil
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -29,6 +31,7 @@ class Checkout:
         self.root = Path(
             shutil.copytree(source, scratch / source.name, symlinks=True, ignore=shutil.ignore_patterns(".git"))
         )
+        self._interpreter = sys.executable
         self.variables = {
             "PATH": scratch / "no-programs",
             "HOME": scratch,
@@ -39,6 +42,23 @@ class Checkout:
             "MPLBACKEND": "agg",
             "WANDB_MODE": "disabled",
         }
+
+    def within(self, environment):
+        """Commands then get the packages of this virtual environment and no others."""
+        self._interpreter = environment / "bin" / "python"
+        self.variables.update(PYTHONPATH=_STAND_INS, FUSEDOPS_CACHE=self.scratch / "cache")
+        return self
+
+    def python(self, *arguments, **variables):
+        return python(*arguments, cwd=self.root, executable=self._interpreter, **{**self.variables, **variables})
+
+    def install(self, arguments):
+        result = self.python("-m", "fusedops", "install", *arguments.split())
+        assert result.returncode == 0, result.stdout[-800:] + result.stderr[-2500:]
+
+    def install_what_scan_names(self):
+        report = json.loads(self.python("-m", "fusedops", "scan", ".", "--json").stdout)
+        self.install(" ".join(entry["pip"] for entry in report["missing_imports"] if entry["pip"]))
 
     def needs(self, *modules):
         missing = [name for name in modules if importlib.util.find_spec(name) is None]
@@ -67,7 +87,7 @@ class Checkout:
     def _run(self, label, words, variables):
         __tracebackhide__ = True
         start = time.monotonic()
-        result = python("-m", "fusedops", "run", *words, cwd=self.root, **{**self.variables, **variables})
+        result = self.python("-m", "fusedops", "run", *words, **variables)
         output = result.stdout + result.stderr
         print(f"{time.monotonic() - start:4.0f} s  {label}")
         fallbacks = [line for line in output.splitlines() if any(sign in line for sign in _FALLBACKS)]

@@ -14,7 +14,10 @@ STEP = """
 
 
 def test_apex(checkout):
-    repository = checkout("apex")
+    take_a_step(checkout("apex"))
+
+
+def take_a_step(repository):
     assert "fusedops, standing in" in repository.execute("import apex, amp_C; print(amp_C.__doc__)")
     repository.needs_gpu()
     assert "moved to -0.5" in repository.execute("    import torch\n    from apex.optimizers import FusedAdam" + STEP)

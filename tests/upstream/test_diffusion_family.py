@@ -57,6 +57,10 @@ FAKE_CIFAR = """
 
 def test_cld_sgm_trains_resumes_and_samples_without_tensorflow(checkout):
     repository = checkout("CLD-SGM", ("configargparse", "lmdb", "sklearn", "tensorboard", "tfrecord", "torchdiffeq"))
+    train_resume_and_sample(repository)
+
+
+def train_resume_and_sample(repository):
     repository.needs_gpu()
     command = "main.py -cc configs/default_cifar10.txt -sc configs/specific_cifar10.txt --root . --workdir run"
     command += " --n_channels 32 --n_resblocks 1 --training_batch_size 8 --testing_batch_size 8 --sampling_batch_size 4"

@@ -18,6 +18,10 @@ from typing import Any
 
 _COMPANIONS = ("torchvision", "torchaudio", "torchtext")
 _OF_TORCH = re.compile(r"(nvidia|cuda)-.*|(pytorch-)?triton")  # If torch requires them.
+_WITHOUT_TENSORFLOW = (
+    "if only metrics need it, leave out the lines of TensorFlow and its relatives. Under `fusedops run`, a program "
+    "that uses StyleGAN's ops starts without them."
+)
 
 
 def _pip(module: str) -> Any:
@@ -149,6 +153,8 @@ class _Keeper(logging.Handler):
             if nearest:
                 lack = "has no wheel" if own else "cannot be had"
                 _say(f"{pin.req} {lack} for {python}. The nearest version that will do is {pin.name}=={nearest[0]}.")
+                if _name(pin).startswith("tensorflow"):
+                    _say(_WITHOUT_TENSORFLOW)
 
 
 def _stop_when_unpacked(destination: str) -> None:

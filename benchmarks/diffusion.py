@@ -123,7 +123,10 @@ def milliseconds(run: Callable[[], object], calls: int) -> float:
 
 
 def measure(run: Callable[[], object], calls: int, rounds: int) -> dict[str, tuple[float, float]]:
-    """For each side, milliseconds and the peak of reserved megabytes. Ours includes the checks and the capture."""
+    """For each side, milliseconds and the peak of reserved megabytes. That includes our checks and the capture.
+
+    A check runs the code as written. To see our peak without those, set FUSEDOPS_CHECKS=0.
+    """
     times: dict[str, list[float]] = {side: [] for side in SIDES}
     peaks = {}
     for side, context in SIDES.items():

@@ -32,8 +32,8 @@ LINES = {
     for line in (
         Line("cu118", "11.8.0", "5.0 6.0 7.0 7.5 8.0 8.6 9.0+PTX", 450, *_X86),
         Line("cu121", "12.1.1", "5.0 6.0 7.0 7.5 8.0 8.6 9.0+PTX", 525, *_X86, "12.1.105"),
-        # Here the code for 8.0 also serves 8.6 and 8.9, which keeps the wheel within its size limit.
-        Line("cu128", "12.8.1", "5.0 6.0 7.0 7.5 8.0 9.0 10.0 12.0+PTX", 525, *_X86_AND_ARM, "12.8.93"),
+        # The code for 7.0 also serves 7.5, and that for 8.0 serves 8.6. That keeps the wheel within its size limit.
+        Line("cu128", "12.8.1", "5.0 6.0 7.0 8.0 9.0 10.0 12.0+PTX", 525, *_X86_AND_ARM, "12.8.93"),
         Line("cu130", "13.0.2", "7.5 8.0 8.6 9.0 10.0 12.0+PTX", 580, *_X86_AND_ARM, "13.0.88"),
     )
 }

@@ -56,8 +56,12 @@ def test_cld_sgm(newcomer):
     assert "leave out the lines of TensorFlow and its relatives" in advice
     file = repository.root / "requirements.txt"
     file.write_text(re.sub(r"(?m)^(tensorflow|jax).*", "", file.read_text()))
-    repository.install("-r requirements.txt")
-    repository.execute("import run_lib")
+    repository.install("-r requirements.txt six")  # It relied on TensorFlow to bring that.
+    # main.py imports these only in its workers, which need a GPU.
+    (repository.root / "imports.py").write_text(
+        "import run_lib; run_lib.tensorboard.SummaryWriter().add_scalar('x', 1)"
+    )
+    repository.run("imports.py")
     test_diffusion_family.train_resume_and_sample(repository)
 
 

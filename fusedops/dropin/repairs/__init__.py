@@ -50,6 +50,7 @@ REPAIRS = (
     Repair("click-booleans", ("click.types",), behaviour.accept_integer_booleans, r"type=bool\b.*default=[01]\b"),
     Repair("one-process", when_known=one_process.start),
     Repair("timm-activations", ("timm.models.efficientnet",), behaviour.restore_act1, r"\.bn1, \w+\.act1\b"),
+    Repair("old-tensorboard", ("tensorboard",), behaviour.accept_old_messages),
     Repair("quick-png", ("PIL.PngImagePlugin",), png.save_quickly),
     Repair("optional-packages", sign=optional.SIGN, when_known=optional.defer_failed_imports),
     Repair("tensorflow-memory", when_known=behaviour.share_the_gpu),

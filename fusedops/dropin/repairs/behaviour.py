@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import importlib.util
 import os
 import sys
+from pathlib import Path
 from typing import Any, Callable
 
 from fusedops._wrapping import around
@@ -170,6 +172,13 @@ def _with_act1(original: Callable[..., Any], self: Any, name: str) -> Any:
 def restore_act1(module: Any) -> None:
     """timm's `bn1` now includes the stem's activation, so what used to follow it has nothing left to do."""
     around(module.EfficientNet, "__getattr__", _with_act1)
+
+
+def accept_old_messages(tensorboard: Any) -> None:
+    """The compiled half of protobuf 4 refuses the classes that an old TensorBoard has. Its Python half takes them."""
+    messages = Path(os.path.dirname(tensorboard.__file__ or ""), "compat", "proto", "event_pb2.py")
+    if messages.is_file() and b".FieldDescriptor(" in messages.read_bytes() and importlib.util.find_spec("google._upb"):
+        os.environ.setdefault("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
 
 
 def share_the_gpu() -> None:

@@ -104,7 +104,7 @@ def look_up(name: str, node: ast.FunctionDef) -> tuple[Method | None, Variant | 
     """`name` is the function's qualified one."""
     for row in catalogue.load().with_spellings:
         if row.spellings and row.name == name:
-            for variant in variants.readings(node, row.spellings.words):
+            for variant in variants.readings(node, row.spellings.words, row.spellings.keeps_dtype):
                 if variant.form.digest in row.spellings.normal_forms:
                     return row, variant
     return catalogue.load().methods.get((name, digests.digest(node))), None

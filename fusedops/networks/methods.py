@@ -50,6 +50,7 @@ class Spellings(NamedTuple):
 
     words: tuple[str, ...]  # The optional parameters of the known versions, and the attributes that they test.
     normal_forms: tuple[str, ...]  # Their digests.
+    keeps_dtype: bool = False  # No method of its family makes another dtype from float32, so casts may be ignored.
 
 
 class Method(NamedTuple):

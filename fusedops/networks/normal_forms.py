@@ -8,6 +8,7 @@ before it, since a call may change a tensor in place. Nothing is rearranged, so 
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from fusedops.networks import digests
@@ -18,6 +19,11 @@ _METADATA = {"shape", "ndim", "dtype"}
 _CONSTANTS = ("Constant", "Num", "Str", "Bytes", "NameConstant")
 # Where `view` works it gives what `reshape` does, and where it does not, the first check meets the author's error.
 _SYNONYMS = {"view": "reshape"}
+# An argument, the module's weight or the result of a call. A comparison, say, would have another dtype than they do.
+_TENSOR = r"(the input|(?!self\b)\w+|self\.weight|#\d+)"
+_CAST = re.compile(
+    rf"float\(\)|type_as\(0={_TENSOR}\)|(to|type)\((0|dtype)=({_TENSOR}\.dtype|global torch\.float(32)?)\)"
+)
 
 
 class Unsupported(Exception):
@@ -74,6 +80,11 @@ def _is_about_shapes(statement: ast.stmt) -> bool:
     return reads_metadata and all(map(_is_harmless, nodes))
 
 
+def _is_module(text: str) -> bool:
+    """Perhaps. A cast of a module converts it in place."""
+    return text.startswith(("self", "global ")) and text not in ("self.weight", "self.bias", "self.kernel")
+
+
 def flags_of(definition: ast.FunctionDef) -> Iterator[str]:
     """The attributes that it tests, as in `if self.square`."""
     for node in ast.walk(definition):
@@ -89,10 +100,13 @@ class _Path:
 
     def __init__(self, names: dict[str, _Value], decided: dict[str, bool], passed: set[Passed], calls: int = 0) -> None:
         self.names, self.decided, self.passed, self.calls = names, decided, passed, calls
+        self.is_float32 = False  # Every tensor is, so a cast to that, or to another's dtype, does nothing.
         self.events: list[str] = []  # Since the last branch.
 
     def taking(self, test: str, outcome: bool) -> _Path:
-        return _Path(dict(self.names), {**self.decided, test: outcome}, self.passed, self.calls)
+        branch = _Path(dict(self.names), {**self.decided, test: outcome}, self.passed, self.calls)
+        branch.is_float32 = self.is_float32
+        return branch
 
     def event(self, text: str) -> _Value:
         self.events.append(text)
@@ -169,7 +183,11 @@ class _Path:
         if owner == "self" and child.isidentifier():
             self.passed.update(Passed(child, place, each.is_extra, each.constant) for place, each in given.items())
             given = {place: each for place, each in given.items() if not each.is_extra}
-        return self.event(f"{function}({','.join(f'{place}={each.text}' for place, each in given.items())})")
+        arguments = ",".join(f"{place}={each.text}" for place, each in given.items())
+        operand, _, name = function.rpartition(".")
+        if self.is_float32 and not _is_module(operand) and _CAST.fullmatch(f"{name}({arguments})"):
+            return _Value(operand)
+        return self.event(f"{function}({arguments})")
 
     def assign(self, target: ast.expr, value: _Value) -> None:
         if len(value.text) > _LONGEST_VALUE:
@@ -235,8 +253,11 @@ class _Reader:
         return ";".join([*path.events, if_so if if_so == if_not else f"if {test}{{{if_so}}}{{{if_not}}}"])
 
 
-def of(definition: ast.FunctionDef, extras: Mapping[str, object], flags: Mapping[str, bool]) -> NormalForm:
-    """Of a call that leaves `extras` at those defaults, on a module whose attributes are as `flags` says."""
+def of(
+    definition: ast.FunctionDef, extras: Mapping[str, object], flags: Mapping[str, bool], is_float32: bool = False
+) -> NormalForm:
+    """Of a call that leaves `extras` at those defaults, on a module whose attributes are as `flags` says. With
+    `is_float32`, of one whose tensors all have that dtype."""
     arguments = definition.args
     names = [parameter.arg for parameter in arguments.args]
     has_others = any(getattr(arguments, kind, None) for kind in ("vararg", "kwarg", "kwonlyargs", "posonlyargs"))
@@ -248,5 +269,6 @@ def of(definition: ast.FunctionDef, extras: Mapping[str, object], flags: Mapping
     defaults = dict(zip(reversed(names), map(digests.digest, reversed(arguments.defaults))))
     heading = [(values[name].text, defaults.get(name)) for name in names if name not in extras]
     path = _Path(values, {f"self.{name}": value for name, value in flags.items()}, set())
+    path.is_float32 = is_float32
     body = _Reader().rest(path, definition.body)
     return NormalForm(digests.of_text(f"{heading}{body}"), frozenset(path.passed))

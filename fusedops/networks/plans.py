@@ -137,6 +137,9 @@ class Plan:
         obstacle = f"it is given `{extra}`, which no known version has" if extra else method.obstacle(twin, arguments)
         if obstacle:
             raise Unusual(obstacle)
+        has_casts = any(variant.needs_float32 for variant in blueprint.variants())
+        if has_casts and any(tensor.dtype is not torch.float32 for tensor in inputs):
+            raise Unusual("it has a cast that no known version has, and a tensor that is not float32")
         updated = method.averages(arguments)
         self.averages = [i for i, name in enumerate(blueprint.tensor_names(), self.count) if name in updated]
         if method.weight_switch is not None:

@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     parameters: list[str]  # Without `self`.
     extras: Mapping[str, object]  # The parameters that the known versions lack, with their defaults.
     flags: Mapping[str, bool]  # The attributes that the known versions do not test, and what they must be.
+    needs_float32: bool  # It has casts, which do nothing only if all of a call's tensors have that dtype.
 
     def extra_in_use(self, arguments: Mapping[str, object]) -> str | None:
         defaults = self.extras.items()
@@ -60,7 +61,7 @@ def _arrives(passed: normal_forms.Passed, child: Variant | None) -> bool:
     return passed.is_extra and _is_same(passed.constant, child.extras[name])
 
 
-def readings(definition: ast.FunctionDef, words: Sequence[str]) -> Iterator[Variant]:
+def readings(definition: ast.FunctionDef, words: Sequence[str], keeps_dtype: bool = False) -> Iterator[Variant]:
     """Each way to take the method for one whose only optional parameters and flags are `words`, the simplest first."""
     parameters = [parameter.arg for parameter in definition.args.args]
     extras = {
@@ -73,4 +74,6 @@ def readings(definition: ast.FunctionDef, words: Sequence[str]) -> Iterator[Vari
     for values in itertools.product((None, True, False), repeat=min(len(names), _MOST_FLAGS)):
         flags = {name: value for name, value in zip(names, values) if value is not None}
         with contextlib.suppress(normal_forms.Unsupported):
-            yield Variant(normal_forms.of(definition, extras, flags), parameters[1:], extras, flags)
+            for is_float32 in (False, True) if keeps_dtype else (False,):
+                form = normal_forms.of(definition, extras, flags, is_float32)
+                yield Variant(form, parameters[1:], extras, flags, is_float32)

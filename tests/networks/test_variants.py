@@ -40,7 +40,12 @@ WITH_STYLES = {
     'self, x: Tensor, w: Tensor, noise_mode: str = "random"': 'self, x, w, given=None, noise_mode: str = "random"',
     "styles, noise = self.affine(w), None": "styles, noise = self.affine(w) if given is None else given[0], None",
 }
+WITH_CASTS = {
+    WEIGHTS: "weights = ops.modulated(self.weight.type(input.dtype) * self.scale, self.modulation(style.float()), "
+    "self.demodulate).type_as(input)"
+}
 HARMLESS = {
+    "casts": WITH_CASTS,
     "an option": WITH_DELTA,
     "an option by keyword": {**WITH_DELTA, "style, delta), noise)": "style, delta=delta), noise)"},
     "a flag": WITH_FLAG,
@@ -113,6 +118,36 @@ def test_an_option_that_is_used(fork, kernel_device, by_name):
         assert_same(got, want)
         assert is_fused(pair[1]) == (delta is None)
     assert "it is given `delta`" in learned.outcomes[pair[1]].reason
+
+
+def test_a_cast_that_changes_something(fork, kernel_device):
+    pair = [network.conv1.conv for network in fork(WITH_CASTS)]
+    x, style = torch.randn(2, 24, 4, 4).to(kernel_device), torch.randn(2, 16).to(kernel_device)
+    for dtype in (torch.float32, torch.float64, torch.int64):
+        want, got = (layer(x, style.to(dtype)) for layer in pair)
+        assert_same(got, want)
+        assert is_fused(pair[1]) == (dtype is torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("cast", "is_ignored"),
+    [
+        ("x.float()", True),
+        ("x.to(dtype=y.dtype).type(torch.float32).type_as(self.weight)", True),
+        ("x.half()", False),
+        ("x.to(torch.float16)", False),
+        ("x.to(y.device)", False),
+        ("x.to(y.dtype, copy=True)", False),
+        ("x.type((y > 0).dtype)", False),
+        ("x.type_as(self.mask)", False),
+        ("x.to(self.dtype)", False),
+        ("x.to(other.dtype)", False),
+        ("(self.child.float(), x)[1]", False),
+    ],
+)
+def test_which_casts_do_nothing_in_float32(cast, is_ignored):
+    definition = ast.parse(f"def forward(self, x, y): return f({cast})").body[0]
+    assert (normal_forms.of(definition, {}, {}, is_float32=True).digest == form("return f(x)")) == is_ignored
 
 
 def test_an_option_that_a_network_passes_on(fork):

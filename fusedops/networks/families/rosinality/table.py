@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
+import functools
+
 from fusedops.networks.families.rosinality import discriminator, generator, reading
 from fusedops.networks.families.shared import dense, gradfix
 from fusedops.networks.methods import PLAIN, Family, Method, Pool, Spellings, Unshaped
+
+_spellings = functools.partial(Spellings, keeps_dtype=True)
 
 METHODS = [
     Method(
         "EqualLinear.forward",
         {"64ce198cfb0f89a2": "stylegan2-pytorch", "554491775fd4d664": PLAIN},
         generator.fully_connected,
-        spellings=Spellings(("activation",), ("4fd9238e9f88f7f0", "a5a9b96058337ea7")),
+        spellings=_spellings(("activation",), ("4fd9238e9f88f7f0", "a5a9b96058337ea7")),
         tensors=dense.TENSORS,
     ),
     Method(
         "Blur.forward",
         {"b772c82b8ca5f829": "stylegan2-pytorch", "e4e60ed5de8fceb2": PLAIN},
-        spellings=Spellings((), ("636a29a83d15047f",)),
+        spellings=_spellings((), ("636a29a83d15047f",)),
         tensors={"kernel": Unshaped.FILTER},
     ),
     Method(
         "NoiseInjection.forward",
         {"5bd1b61083c4aba4": "stylegan2-pytorch", "a603baecc9a0e7a8": PLAIN},
-        spellings=Spellings(("noise",), ("59fa1330b2926f19", "442f58c1416a312b")),
+        spellings=_spellings(("noise",), ("59fa1330b2926f19", "442f58c1416a312b")),
         tensors={"weight": (1,)},
         drawing=generator.drawing_noise,
     ),
     Method(
         "FusedLeakyReLU.forward",
         {"f93cde19d5f60bf3": "stylegan2-pytorch", "2ccf33c5b5e6ecc9": PLAIN},
-        spellings=Spellings((), ("e67bd3bea0e9e75e", "8fce4bd761fb398d")),
+        spellings=_spellings((), ("e67bd3bea0e9e75e", "8fce4bd761fb398d")),
         tensors={"bias": ("channels",)},
     ),
     Method(
         "ModulatedConv2d.forward",
         {"3f41701f6718ef6b": "stylegan2-pytorch", "f717140ec60783b7": "pixel2style2pixel", "84dba466ef81c31f": PLAIN},
         generator.convolution,
-        spellings=Spellings(
+        spellings=_spellings(
             ("demodulate", "downsample", "fused", "upsample"),
             ("7b71a951f73c5b4c", "c6a13b6d6bf4a9c0", "624a41aa94f76d91"),
         ),
@@ -48,7 +52,7 @@ METHODS = [
         "StyledConv.forward",
         {"9a6826768a43eb4e": "stylegan2-pytorch", "17b08e1805d6689e": PLAIN},
         generator.layer,
-        spellings=Spellings(("noise",), ("3617b69eb7022983", "631c2169f0cc0571")),
+        spellings=_spellings(("noise",), ("3617b69eb7022983", "631c2169f0cc0571")),
         tensors={},
         is_entry=True,
     ),
@@ -56,7 +60,7 @@ METHODS = [
         "ToRGB.forward",
         {"7e925925eaaef59f": "stylegan2-pytorch", "5e89839cfa74435f": PLAIN},
         generator.to_rgb,
-        spellings=Spellings(("skip",), ("0516ae8804ce9827", "d56fe736e8fe14f8")),
+        spellings=_spellings(("skip",), ("0516ae8804ce9827", "d56fe736e8fe14f8")),
         tensors={"bias": (1, "planes", 1, 1)},
         is_entry=True,
     ),
@@ -136,7 +140,7 @@ METHODS = [
     Method(
         "Upsample.forward",
         {"83113dc6e3257de6": "stylegan2-pytorch", "e5728077c70db196": PLAIN},
-        spellings=Spellings((), ("707b6d29f05229da", "b533ba4dcdb17f8c")),
+        spellings=_spellings((), ("707b6d29f05229da", "b533ba4dcdb17f8c")),
     ),
     Method("conv2d", {"9a5328e2dca340f9": "stylegan2-pytorch"}),
     Method("conv_transpose2d", {"13734fb1d74fae7c": "stylegan2-pytorch"}),

@@ -53,6 +53,9 @@ bool for_each(PyObject* mapping, Visit visit) {
 struct Walk {
   PyObject *hooks, *frozen, *described;
   const Result structure{PyList_New(0)}, numbers{PyList_New(0)}, tensors{PyList_New(0)}, kinds{PyList_New(0)};
+  // Not static, since guarding their initialisation would need a C++ run-time library.
+  const Result dict{PyUnicode_InternFromString("__dict__")}, children{PyUnicode_InternFromString("_modules")};
+  const Result parameters{PyUnicode_InternFromString("_parameters")}, buffers{PyUnicode_InternFromString("_buffers")};
 
   bool add_tensor(PyObject* tensor) {
     Description layout = {};
@@ -90,20 +93,16 @@ struct Walk {
   }
 
   bool add_module(PyObject* module, int depth) {
-    static PyObject *const dict = PyUnicode_InternFromString("__dict__"),
-                           *const parameters = PyUnicode_InternFromString("_parameters"),
-                           *const buffers = PyUnicode_InternFromString("_buffers"),
-                           *const children = PyUnicode_InternFromString("_modules");
     if (!may_descend(depth) || !append(structure, type_of(module))) return false;
     if (module == Py_None) return true;
-    const Result state(PyObject_GetAttr(module, dict));
+    const Result state(PyObject_GetAttr(module, dict.object));
     if (!state.object || (depth > 0 && has_hook(state.object)) || !append(kinds, type_of(module))) return false;
     const auto add_if_public = [&](PyObject* name, PyObject* value) {
       const bool is_private = PyUnicode_ReadChar(name, 0) == '_';
       return is_private || (!PyErr_Occurred() && append(structure, name) && add_value(value));
     };
-    const auto add_table = [&](PyObject* name, auto add) {
-      const Result table(PyObject_GetItem(state.object, name));
+    const auto add_table = [&](const Result& name, auto add) {
+      const Result table(PyObject_GetItem(state.object, name.object));
       return table.object && add_named(table.object, add);
     };
     const auto add_weight = [&](PyObject* weight) { return add_value(weight); };

@@ -60,6 +60,22 @@ def test_tensorflow_is_told_to_share_the_gpu(run):
     assert (run(code).stdout, run(code, is_known=False).stdout) == ("true\n", "None\n")
 
 
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_tf32_is_kept_only_at_the_users_wish(run, monkeypatch, switch):
+    monkeypatch.setenv("FUSEDOPS_KEEP_TF32", switch)
+    code = """
+        import torch
+        cudnn = torch.backends.cudnn
+        cudnn.allow_tf32 = False
+        print(cudnn.allow_tf32)
+        with cudnn.flags(allow_tf32=False):
+            print(cudnn.allow_tf32)
+    """
+    result = run(code)
+    assert result.stdout.split() == [str(switch == "1"), "False"]
+    assert "fusedops" not in result.stderr
+
+
 def test_a_broadcast_among_one(run):
     code = """
         import torch

@@ -79,17 +79,13 @@ def test_accelerated_training_resumes_from_and_to_other_snapshots(checkout, conf
         resume = f"--resume={repository.latest(SNAPSHOT)}"
 
 
-# Its training loop turns the switch off.
-KEEP_TF32_ON = "import torch; type(torch.backends.cudnn).allow_tf32 = property(lambda _: True, lambda *_: None)"
-
-
-@pytest.mark.parametrize("before", [None, KEEP_TF32_ON], ids=["without TF32", "with TF32"])
+@pytest.mark.parametrize("keeps_tf32", [0, 1], ids=["without TF32", "with TF32"])
 @pytest.mark.parametrize("configuration", ["stylegan2", "stylegan3-t"])
-def test_stylegan3_passes_its_checks_through_a_snapshot(checkout, configuration, before):
+def test_stylegan3_passes_its_checks_through_a_snapshot(checkout, configuration, keeps_tf32):
     repository = checkout("stylegan3", NEEDS)
     make_data(repository, 128)  # Its first layers are then in float32.
     command = f"{TRAIN} --metrics=none --cfg={configuration} --batch=32 --gamma=1 --cbase=4096 --cmax=64"
-    log = repository.run(command, before, FUSEDOPS_LOG="1")
+    log = repository.run(command, FUSEDOPS_LOG="1", FUSEDOPS_KEEP_TF32=keeps_tf32)
     for method in ("SynthesisNetwork", "Discriminator", "AugmentPipe"):
         assert re.search(rf"{method}.forward of \S+ has a CUDA graph that agrees with it", log)
     assert repository.latest(SNAPSHOT).name == "network-snapshot-000001.pkl"

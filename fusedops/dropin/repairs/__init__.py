@@ -51,6 +51,7 @@ REPAIRS = (
     Repair("one-process", when_known=one_process.start),
     Repair("timm-activations", ("timm.models.efficientnet",), behaviour.restore_act1, r"\.bn1, \w+\.act1\b"),
     Repair("old-tensorboard", ("tensorboard",), behaviour.accept_old_messages),
+    Repair("keep-tf32", ("torch.backends.cudnn",), behaviour.keep_tf32),
     Repair("quick-png", ("PIL.PngImagePlugin",), png.save_quickly),
     Repair("optional-packages", sign=optional.SIGN, when_known=optional.defer_failed_imports),
     Repair("tensorflow-memory", when_known=behaviour.share_the_gpu),

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
+from fusedops._settings import KEEP_TF32
 from fusedops._wrapping import around
 from fusedops.dropin import repairs
 from fusedops.dropin.repairs import callers
@@ -179,6 +180,12 @@ def accept_old_messages(tensorboard: Any) -> None:
     messages = Path(os.path.dirname(tensorboard.__file__ or ""), "compat", "proto", "event_pb2.py")
     if messages.is_file() and b".FieldDescriptor(" in messages.read_bytes() and importlib.util.find_spec("google._upb"):
         os.environ.setdefault("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
+
+
+def keep_tf32(cudnn: Any) -> None:
+    """Only at the user's wish, since it changes a program's rounding. `cudnn.flags` does not pass through here."""
+    if KEEP_TF32.is_on():
+        vars(cudnn.CudnnModule)["allow_tf32"].setter = lambda _: sys.modules["torch"]._C._set_cudnn_allow_tf32(True)
 
 
 def share_the_gpu() -> None:

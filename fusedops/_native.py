@@ -126,9 +126,8 @@ def record(name: str, x: torch.Tensor, fields: list[object]) -> bytes:
     return recording
 
 
-def describe_call(*arguments: object) -> tuple[tuple[Any, ...], tuple[Any, ...], list[torch.Tensor], list[Any]] | None:
-    """As csrc/binding/calls.h says, once `serves` has loaded the binary."""
-    return _binary.describe_call(*arguments)  # type: ignore[no-any-return]
+def describe_call(*arguments: object) -> Any:
+    return _binary.describe_call(*arguments)
 
 
 def query(name: str, *fields: object) -> int:

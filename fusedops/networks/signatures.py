@@ -13,13 +13,13 @@ from typing import Any, Dict, Hashable, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from fusedops import _native
 from fusedops._compat import autocast_dtype, function_modes, newer_switches, tf32_switches
 from fusedops.graphs.keys import frozen
 from fusedops.networks import recognition
 from fusedops.networks.callees import Callees
 from fusedops.networks.steps import AsWritten
 from fusedops.ops import modulated_conv2d
+from fusedops.ops.descriptions import describe_call
 
 Given = Tuple[Sequence[Any], Dict[str, Any]]  # A call's arguments and options, without `self`.
 
@@ -45,13 +45,9 @@ def switches(device: torch.device) -> tuple[Hashable, ...]:
     )
 
 
-def _described(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.layout
-
-
 def is_trained(network: nn.Module) -> bool:
     """Whether any of its parameters needs a gradient. DataParallel's replicas have none, and are taken to need one."""
-    found = _native.describe_call((), network, (), frozen, _described)  # `parameters()` takes five times as long.
+    found = describe_call((), network, (), frozen)  # `parameters()` takes five times as long.
     assert found is not None
     return "_is_replica" in vars(network) or any(map(_requires_grad, found[2]))
 
@@ -60,7 +56,7 @@ def of_call(
     function: FunctionType, module: nn.Module | None, given: Given
 ) -> tuple[Signature, list[Tensor]] | AsWritten:
     """The signature and the call's inputs, which are the tensors in `given` and then the module's."""
-    found = _native.describe_call(given, module, recognition.HOOKS, frozen, _described)
+    found = describe_call(given, module, recognition.HOOKS, frozen)
     if found is None:
         return recognition.HAS_HOOK
     layout, numbers, inputs, kinds = found

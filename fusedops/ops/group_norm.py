@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, NamedTuple, Sequence, cast
 
@@ -89,8 +90,8 @@ def differentiate_into(
 
 def _grouped(x: Tensor, s: Settings) -> Tensor:
     """[N, groups, channels of a group, pixels], in the dtype of the arithmetic."""
-    planes = (x if x.dim() > 2 else x[..., None]).flatten(2).to(statistics_dtype(x))
-    return planes.reshape(x.shape[0], s.groups, x.shape[1] // s.groups, planes.shape[2])
+    pixels = functools.reduce(operator.mul, x.shape[2:], 1)  # Batched gradients have no rule for `flatten`.
+    return x.to(statistics_dtype(x)).reshape(x.shape[0], s.groups, x.shape[1] // s.groups, pixels)
 
 
 def _affine(h: Tensor, w: Tensor | None, b: Tensor | None) -> Tensor:
@@ -125,7 +126,7 @@ def backward_reference(
     d = _grouped(dy, s) * activation.first(t, activation.function(t, s.alpha), s.alpha)
     a = _affine(d, w, None)
     dx = invstd * (a - a.mean((2, 3), keepdim=True) - h * (a * h).mean((2, 3), keepdim=True))
-    return _like(dx, x), torch.stack([d.sum(3), (d * h).sum(3)]).flatten(2)
+    return _like(dx, x), torch.stack([d.sum(3), (d * h).sum(3)]).reshape(2, *x.shape[:2])
 
 
 def _empty_like(x: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def test_the_report_has_a_column_for_a_peer(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("case", SINGLE, ids=lambda case: case.name)
 def test_eager_pytorch_is_timed_on_the_same_maths(case):
-    small = case._replace(dtype=torch.float64, shape=(1, 2, 30, 30) if len(case.shape) == 4 else (3, case.shape[1]))
+    image = 1, 64 if case.op == "group_norm" else 2, 30, 30
+    small = case._replace(dtype=torch.float64, shape=image if len(case.shape) == 4 else (3, case.shape[1]))
     arguments, eager = small.arguments(torch.device("cpu")), contenders.eager(small)
     if eager is None:
         pytest.skip(f"this torch has no {case.op}")

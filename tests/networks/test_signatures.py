@@ -13,7 +13,8 @@ from torch import nn
 
 from fusedops import _native
 from fusedops.graphs.keys import frozen
-from fusedops.networks import recognition, signatures
+from fusedops.networks import recognition
+from fusedops.ops.descriptions import describe_call
 
 
 @pytest.fixture(params=["as this torch allows", "without DLPack"])
@@ -21,7 +22,7 @@ def describe(request, kernel_device):
     assert _native.serves(torch.empty(0, device=kernel_device))
     if request.param == "without DLPack":
         _native.adopt(_native._binary, None)
-    yield lambda given, module: _native.describe_call(given, module, recognition.HOOKS, frozen, signatures._described)
+    yield lambda given, module: describe_call(given, module, recognition.HOOKS, frozen)
     _native.adopt(_native._binary)
 
 

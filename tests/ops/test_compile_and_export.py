@@ -40,7 +40,8 @@ def test_a_compiled_graph_launches_the_kernels(kernel_device, monkeypatch):
     with monkeypatch.context() as spying:
         spying.setattr(fusedops._native, "listeners", [lambda name, _: launched.add(name)])
         got = torch.autograd.grad(function(x), x)[0]
-    assert launched == {"bias_act", "upfirdn2d", "filtered_lrelu", "layer_norm", "layer_norm_backward"}
+    norms = {"layer_norm", "layer_norm_backward", "group_norm", "group_norm_backward"}
+    assert launched == {"bias_act", "upfirdn2d", "filtered_lrelu", *norms}
     assert_close(got, torch.autograd.grad(sum(layer(x).square().mean() for layer in layers), x)[0])
 
 

@@ -112,7 +112,7 @@ def blocks_of(network):
 
 
 def real_valued(tensor):
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
 
 
 def error(got, want):

@@ -65,12 +65,17 @@ def test_a_network_beside_another_thread(pair, monkeypatch):
 
 @pytest.mark.usefixtures("checked")
 @pytest.mark.parametrize("loss_of", [sides.generator_loss, sides.discriminator_loss])
-def test_training_without_graphs(gans, monkeypatch, loss_of):
+def test_training_without_graphs(gans, request, monkeypatch, loss_of):
     monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
     both = sides.Sides(gans)
     both.train(loss_of, calls=5)
+    # NVIDIA's own MinibatchStdLayer makes a tensor of its group's size and reads that back, which no tape can repeat.
+    is_nvidias = request.config.getoption("--family") not in (None, "rosinality")
+    untaped = {type(module).__name__ for module, plan in learned.outcomes.items() if getattr(plan, "why_no_tape", None)}
+    assert untaped == ({"Discriminator"} if is_nvidias else set())
     monkeypatch.setenv("FUSEDOPS_CHECKS", "0")  # A later check would run the author's code on the twins.
-    without_steps(monkeypatch)
+    if not untaped:
+        without_steps(monkeypatch)
     both.train(loss_of, calls=2)
     both.train(loss_of, sides.backward_twice, calls=1)
 

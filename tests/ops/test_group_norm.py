@@ -129,7 +129,7 @@ def test_an_empty_tensor(device, shape):
     x, bias = torch.randn(shape).to(device).requires_grad_(), torch.ones(4).to(device).requires_grad_()
     fusedops.group_norm(x, 2, bias=bias).sum().backward()
     assert x.grad.shape == shape
-    assert not bias.grad.any()
+    assert bias.grad.tolist() == [0] * 4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ namespace fusedops {
 inline Status to_status(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // Clears it, so that it is not blamed on the next call.
-  return cudaGetErrorString(error);
+  // Without a driver that suits it, CUDA 13's runtime for Windows has no texts. A null one would read as success.
+  const char* const text = cudaGetErrorString(error);
+  return text ? text : "the CUDA runtime has found no driver that it can use";
 }
 
 // Grids and blocks are one-dimensional: only a grid's x axis may pass 65,535.

@@ -1,5 +1,5 @@
-// Walks a call's arguments and its network. Python does this before every replay, while the GPU waits, and would take
-// a millisecond for 400 modules.
+// Walks a call's arguments and its network. The GPU waits for this before every replay, and the same walk in Python
+// takes a millisecond for 400 modules.
 #pragma once
 
 #include <Python.h>

@@ -32,7 +32,10 @@ def offering(stream: SideStream) -> Iterator[None]:
 
 
 def on_side_stream(work: Callable[[], Result]) -> Result:
-    """Call `work`, which reads only weights and what the main stream had written before the first such call."""
+    """Call `work`, which reads only weights and what the main stream had written when the side stream last waited.
+
+    It waits at the first such call, and at each `side_stream_waits_for_main`.
+    """
     if _branch.stream is None or torch.is_grad_enabled():
         return work()
     if not _branch.results:

@@ -46,8 +46,8 @@ def switches(device: torch.device) -> tuple[Hashable, ...]:
 
 
 def is_trained(network: nn.Module) -> bool:
-    """Whether any of its parameters needs a gradient. DataParallel's replicas have none, and are taken to need one."""
-    found = describe_call((), network, (), frozen)  # `parameters()` takes five times as long.
+    """Whether any of its tensors needs a gradient. DataParallel's replicas have no parameters, and count as trained."""
+    found = describe_call((), network, (), frozen)  # `parameters()` would walk the modules in Python.
     assert found is not None
     return "_is_replica" in vars(network) or any(map(_requires_grad, found[2]))
 

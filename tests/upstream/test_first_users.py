@@ -1,4 +1,4 @@
-"""The five programs whose errors this project began with, from an empty environment, with today's libraries.
+"""Five programs whose users reported build errors, from an empty environment, with today's libraries.
 
 Each installs what its README asks for, and then runs the README's commands. Nothing may be compiled.
 """

@@ -19,7 +19,7 @@ from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.arguments import aligned
 from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, features_of
 
-_BLOCKS_AHEAD = 6  # In a graph, the scaled weights of this many blocks may exist at once.
+_BLOCKS_AHEAD = 6  # In a graph, the scaled weights and shortcuts of this many blocks may exist at once.
 
 
 class Shape(NamedTuple):

@@ -76,7 +76,6 @@ def train(reals: Tensor, seed: int, options: argparse.Namespace) -> dict[str, fl
 def prepare(checkout: str, jobs: int) -> None:
     """Once in each process."""
     load_sides(checkout, "stylegan2", alone=True)
-    torch.backends.cudnn.allow_tf32 = False  # As train.py sets it.
     torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
 
 
@@ -85,6 +84,7 @@ def train_both(seed: int, options: argparse.Namespace) -> list[dict[str, float]]
     prepare(options.checkout, options.jobs)
     reals, rows = digits(options.pixels), []
     for side in ("ops", "accelerated"):
+        torch.backends.cudnn.allow_tf32 = options.keep_tf32 and side == "accelerated"  # train.py turns it off.
         with running(side):
             rows.append(train(reals, seed, options))
     return rows
@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--channels", type=int, default=64)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--jobs", type=int, default=1, help="seeds that train at once; one leaves a GPU mostly idle")
+    parser.add_argument("--keep-tf32", action="store_true", help="when accelerated, as FUSEDOPS_KEEP_TF32=1 does")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error(f"--jobs must be 1 or more, got {options.jobs}")

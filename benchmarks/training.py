@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--loss-scale", type=float, default=1, help="for Gmain, to keep float16 from underflowing")
     parser.add_argument("--alone", action="store_true", help="leave out the repository's own kernels")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel, accelerated")
+    parser.add_argument("--keep-tf32", action="store_true", help="when accelerated, as FUSEDOPS_KEEP_TF32=1 does")
     options = parser.parse_args()
     sides, is_nvidias = load_sides(options.checkout, options.family, options.alone), options.family != "rosinality"
     trainer = Trainer(options.family, options.pixels, options.batch, options.loss_scale)
@@ -120,6 +121,8 @@ def main() -> None:
         exact = {phase: trainer.gradients(phase, options.errors, **wide) for phase in trainer.phases if options.errors}
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = is_nvidias, not is_nvidias  # As each train.py.
     for side in (*sides, "accelerated"):
+        if options.keep_tf32 and side == "accelerated":
+            torch.backends.cudnn.allow_tf32 = True
         use_plugins(options.family, sides.get(side, sides["fusedops"]))
         with running(side):
             show(measure(trainer, options, exact), side="ops" if side == "fusedops" else side, family=options.family)

@@ -26,6 +26,15 @@ struct Tiling {
   bool has_whole_groups;
 };
 
+// A multiprocessor runs two blocks of `most` threads. Smaller blocks are quicker if all the tiles then run at once.
+inline int threads_for(int64_t tiles, int64_t width, int processors, int most) {
+  constexpr int64_t kLeastThreads = 128;
+  for (int threads = most; threads >= greater(kLeastThreads, width); threads /= 2) {
+    if (tiles * threads <= int64_t{2} * most * processors) return threads;
+  }
+  return most;
+}
+
 // The threads of a tile with whole groups have no bearing on the workspace.
 inline Tiling tiling_for(const GroupShape& shape, int whole_threads = kMostThreads) {
   constexpr int64_t kSector = 32, kMostWidth = 128, kLeastSteps = 4, kMostSteps = 32;
@@ -50,7 +59,8 @@ inline Tiling tiling_for(const GroupShape& shape, int whole_threads = kMostThrea
   const int64_t elements = width * shape.pixels;
   const bool is_busy = 2 * tiles(width) >= enough && elements * bytes <= kLargestTile;
   const bool is_whole = width <= 2 * kMostWidth && (elements <= kQuickTile || is_busy);
-  const int64_t threads = is_whole ? whole_threads : kSplitThreads, most_lanes = ceil_div(accesses, kLeastSteps);
+  const int64_t threads = is_whole ? threads_for(tiles(width), width, shape.processors, whole_threads) : kSplitThreads;
+  const int64_t most_lanes = ceil_div(accesses, kLeastSteps);
   if (!is_whole) {
     const int64_t columns = shape.channels_last ? kMostWidth : threads / lesser(threads, most_lanes);
     width = across * even_part(shape.channels / across, columns);
@@ -91,7 +101,8 @@ struct Grid {
 
 // The elements of one thread. It keeps to its channels, and steps along the pixels.
 struct Walk {
-  int64_t start, stride;
+  int64_t start;
+  int stride;                   // Products of 64 bits would take several instructions for each access.
   int n, chunk, first_channel;  // The tile's.
   int column, lane, steps;
   bool channels_last;
@@ -108,7 +119,7 @@ struct Walk {
     steps = is_idle ? 0 : grid.stride.quotient(left - 1) + 1;
     start = channels_last ? (n * shape.pixels + pixel) * shape.channels + channel
                           : (n * shape.channels + channel) * shape.pixels + pixel;
-    stride = tiling.lanes * (channels_last ? shape.channels : along);
+    stride = tiling.lanes * (channels_last ? static_cast<int>(shape.channels) : along);
   }
 
   // Of the tile's channels, those of a vector's elements.
@@ -124,7 +135,7 @@ struct Walk {
     using Item = decltype(load(start));
     constexpr int kAhead = sizeof(Item) <= 8 ? 8 : 4;
     const int64_t step = kBackwards ? -stride : stride;
-    int64_t at = kBackwards ? start + (steps - 1) * stride : start;
+    int64_t at = kBackwards ? start + int64_t{steps - 1} * stride : start;
 #pragma unroll 1
     for (int left = steps; left > 0; left -= kAhead, at += kAhead * step) {
       Item items[kAhead];
@@ -274,7 +285,7 @@ template <class Pass>
 Status run_pass(const typename Pass::Params& params, const GroupShape& shape, const Tiling& tiling, void* workspace,
                 bool applies, Stream stream) {
   using Sum = typename Pass::Sum;
-  if (shape.channels > INT32_MAX / 2 || tiling.chunks > INT32_MAX / 2) return kTooLarge;
+  if (shape.channels * tiling.lanes > INT32_MAX / 2 || tiling.chunks > INT32_MAX / 2) return kTooLarge;
   const int64_t tiles = shape.batch * tiling.slabs * tiling.chunks;
   const int threads = round_up(greater(tiling.columns * tiling.lanes, tiling.width), kWarp);
   const size_t shared = (sizeof(typename Pass::Channel) + sizeof(Sum) * tiling.lanes) * tiling.width;

@@ -30,6 +30,17 @@ __device__ __forceinline__ uint32_t floats_to_half2(float low, float high) {
   return bits;
 }
 
+// One instruction each, right to two units in the last place. They take and give zero for a subnormal number.
+__device__ __forceinline__ float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // A byte address in shared memory. Kept in this form, it is converted once instead of at every copy.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 using SharedAddress = uint32_t;

@@ -72,6 +72,19 @@ def test_any_shape_and_layout(device, monkeypatch, sizes, groups, group, process
 
 
 @pytest.mark.parametrize("arrange", [last, torch.clone], ids=["last", "planar"])
+@pytest.mark.parametrize("batch", [2, 3, 7, 9])
+def test_each_size_of_block(kernel_device, monkeypatch, arrange, batch):
+    monkeypatch.setattr(_native, "processors", lambda _: 1)
+    compare(arrange(torch.randn(batch, 16, 24, 24).to(kernel_device)), 4)
+
+
+def test_swish_far_from_zero(kernel_device):
+    bias = torch.tensor([-1e30, -200, -88, -20, -1e-3, 20, 200, 1e30])
+    y = fusedops.group_norm(torch.zeros(1, 8, 2).to(kernel_device), 1, bias=bias.to(kernel_device), act="swish")
+    torch.testing.assert_close(y[0, :, 0].cpu(), functional.silu(bias.double()).float(), rtol=3e-6, atol=1e-35)
+
+
+@pytest.mark.parametrize("arrange", [last, torch.clone], ids=["last", "planar"])
 @pytest.mark.parametrize("size", [8, 96])
 def test_a_large_mean_costs_only_what_float32_has_lost_of_the_input(device, arrange, size):
     x = 1e4 + torch.randn(1, 8, size, size)

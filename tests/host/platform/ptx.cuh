@@ -29,6 +29,10 @@ inline void half2_to_floats(uint32_t bits, float& low, float& high) {
   high = half_to_float(bits >> 16);
 }
 
+inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? copysignf(0.f, value) : value; }
+inline float quick_exp2(float value) { return flushed(exp2f(flushed(value))); }
+inline float quick_reciprocal(float value) { return flushed(1 / flushed(value)); }
+
 inline uint32_t floats_to_half2(float low, float high) {
   return float_to_half(low) | uint32_t{float_to_half(high)} << 16;
 }

@@ -136,7 +136,7 @@ class Reader {
   void read(ModulateBackwardParams& p) { (*this)(p.d_styles, p.d_weight, p.squares, p.pull, p.forward); }
   void read(ResidualBlockParams& p) {
     (*this)(p.y, p.x, p.other, p.dtype, p.pass, p.batch, p.channels, p.height, p.width, p.bias, p.blur, p.slope, p.gain,
-            p.clamp, p.rows, p.sums);
+            p.clamp, p.rows, p.sums, p.signs);
   }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }

@@ -32,11 +32,30 @@ struct Activation {
     return clamp < 0 ? v : clamped(v, clamp, false);
   }
 
-  __device__ __forceinline__ float pass_back(float gradient, float u, int c) const {
-    const float t = u + bias[c], factor = t > 0 ? gain : leak;
-    return clamp < 0 || fabsf(t * factor) < clamp ? gradient * factor : 0.f;
+  __device__ __forceinline__ uint16_t signs_of(const float (&u)[kGroup]) const {
+    uint32_t signs = 0;
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) {
+      const float t = u[c] + bias[c], v = t * (t > 0 ? gain : leak);
+      if (t > 0) signs |= 1u << c;
+      if (!(fabsf(v) < clamp)) signs |= 1u << (kGroup + c);
+    }
+    return static_cast<uint16_t>(signs);
+  }
+
+  // It also adds the results to `sums`.
+  __device__ __forceinline__ void pass_back(float (&gradients)[kGroup], uint32_t signs, float (&sums)[kGroup]) const {
+    const uint32_t clamped_ones = clamp < 0 ? 0 : signs >> kGroup;
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) {
+      gradients[c] = clamped_ones & 1u << c ? 0.f : gradients[c] * (signs & 1u << c ? gain : leak);
+      sums[c] += gradients[c];
+    }
   }
 };
+
+// For an element's place in u.
+__device__ __forceinline__ uint16_t& signs_at(const ResidualBlockParams& p, int64_t at) { return p.signs[at >> 3]; }
 
 template <class T, bool kGradient>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2) blur_kernel(const Job job) {
@@ -65,19 +84,23 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2) blur_kernel(
       return unsigned(input) < unsigned(in_height) && unsigned(left - kPad + j) < unsigned(in_width);
     };
     const auto is_written = [&](int q) { return row >= top && left + q < width; };
-    Run<T, kGroup> pixels[kInputs] = {}, saved[kColumns] = {};
+    Run<T, kGroup> pixels[kInputs] = {};
+    uint32_t signs[kColumns] = {};
 #pragma unroll
     for (int j = 0; j < kInputs; ++j) {
       if (exists(j)) pixels[j].load(static_cast<const T*>(p.x) + from + j * p.channels);
     }
 #pragma unroll
     for (int q = 0; kGradient && q < kColumns; ++q) {
-      if (is_written(q)) saved[q].load(static_cast<const T*>(p.other) + to + q * p.channels);
+      if (is_written(q)) signs[q] = signs_at(p, to + q * p.channels);
     }
 #pragma unroll
     for (int j = 0; j < kInputs; ++j) {
       float values[kGroup];
       pixels[j].get(values);
+      const bool is_own = j >= kPad && j < kPad + kColumns && input >= top && input < end;
+      if (!kGradient && is_own && exists(j) && p.signs)
+        signs_at(p, from + j * p.channels) = activation.signs_of(values);
 #pragma unroll
       for (int c = 0; c < kGroup; ++c) {
         const float value = kGradient || !exists(j) ? values[c] : activation.apply(values[c], c);
@@ -94,16 +117,46 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2) blur_kernel(
 #pragma unroll
     for (int q = 0; q < kColumns; ++q) {
       if (!is_written(q)) continue;
-      if (kGradient) {
-        float u[kGroup];
-        saved[q].get(u);
-#pragma unroll
-        for (int c = 0; c < kGroup; ++c) sums[c] += open[0][q][c] = activation.pass_back(open[0][q][c], u[c], c);
-      }
+      if (kGradient) activation.pass_back(open[0][q], signs[q], sums);
       Run<T, kGroup>::store(static_cast<T*>(p.y) + to + q * p.channels, open[0][q]);
     }
   }
-  if (kGradient) Run<float, kGroup>::store(p.sums + int64_t{thread} * kGroup, sums);
+  if (kGradient && p.sums) Run<float, kGroup>::store(p.sums + int64_t{thread} * kGroup, sums);
+}
+
+// Its threads are those of a blur, so that each sums a strip.
+template <class T>
+__global__ void __launch_bounds__(kThreads) gradient_kernel(const Job job) {
+  constexpr int kRows = sizeof(T) == 2 ? 2 : 1, kAhead = kRows * kColumns;  // 64 bytes are on their way at once.
+  const ResidualBlockParams& p = job.params;
+  const int thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread >= job.threads) return;
+  int n = thread;
+  const int channel = job.groups.peel(n) * kGroup, left = job.pairs.peel(n) * kColumns;
+  const int top = job.strips.peel(n) * p.rows, end = lesser(top + p.rows, p.height);
+  const Activation activation(p, channel);
+  float sums[kGroup] = {};
+#pragma unroll 1
+  for (int row = top; row < end; row += kRows) {
+    const int64_t first = ((int64_t{n} * p.height + row) * p.width + left) * p.channels + channel;
+    const auto exists = [&](int i) { return row + i / kColumns < end && left + i % kColumns < p.width; };
+    const auto place = [&](int i) { return first + (int64_t{p.width} * (i / kColumns) + i % kColumns) * p.channels; };
+    Run<T, kGroup> pixels[kAhead] = {};
+    uint32_t signs[kAhead] = {};
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (exists(i)) pixels[i].load(static_cast<const T*>(p.x) + place(i)), signs[i] = signs_at(p, place(i));
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (!exists(i)) continue;
+      float gradients[kGroup];
+      pixels[i].get(gradients);
+      activation.pass_back(gradients, signs[i], sums);
+      Run<T, kGroup>::store(static_cast<T*>(p.y) + place(i), gradients);
+    }
+  }
+  if (p.sums) Run<float, kGroup>::store(p.sums + int64_t{thread} * kGroup, sums);
 }
 
 // A thread takes one group of one pixel.
@@ -118,6 +171,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const Job job) {
   const Activation activation(p, job.groups.peel(thread) * kGroup);
   float u[kGroup], y[kGroup];
   x.get(u), other.get(y);
+  if (p.signs) signs_at(p, at) = activation.signs_of(u);
 #pragma unroll
   for (int c = 0; c < kGroup; ++c) y[c] += activation.apply(u[c], c);
   Run<T, kGroup>::store(static_cast<T*>(p.y) + at, y);
@@ -130,8 +184,8 @@ Status run(const ResidualBlockParams& p, Stream stream) {
   const int64_t strips = is_sum ? p.height : ceil_div(p.height + grows, p.rows);
   const int64_t threads = p.batch * strips * pairs * groups;
   if (threads > INT32_MAX - kThreads) return kTooLarge;
-  const auto kernel = is_sum ? sum_kernel<T> : grows ? blur_kernel<T, false> : blur_kernel<T, true>;
-  return launch(kernel, ceil_div(threads, kThreads), kThreads, 0, stream,
+  void (*const kernels[])(Job) = {blur_kernel<T, false>, blur_kernel<T, true>, sum_kernel<T>, gradient_kernel<T>};
+  return launch(kernels[static_cast<int>(p.pass)], ceil_div(threads, kThreads), kThreads, 0, stream,
                 Job{p, Divider(groups), Divider(pairs), Divider(strips), static_cast<int>(threads)});
 }
 

@@ -245,13 +245,6 @@ class _Gradient(torch.autograd.Function):
         return d_dy, d_x, d_b, None
 
 
-def gradients_from_input(dy: Tensor, x: Tensor, b: Tensor | None, formula: Formula) -> Results:
-    """For another op that applies this one along axis 1 and keeps x. They can be differentiated again."""
-    site = _Site(formula._replace(ref_is_output=False), 1, b.dtype if b is not None and b.requires_grad else None)
-    dx, db = _Gradient.apply(dy, x, b, site)
-    return dx, None if site.sums_dtype is None else db
-
-
 def _prepare(x: Tensor, b: Tensor | None, dim: int, formula: Formula) -> tuple[Tensor, Tensor | None, int, Formula]:
     check_input(x)
     return (x, None, 0, formula) if b is None else (x, as_bias(b, x, dim), dim, formula)

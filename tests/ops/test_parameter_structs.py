@@ -251,7 +251,7 @@ def test_residual_block(check):
     (x, other), bias = (torch.randn(2, 3, 5, 8).half().permute(0, 3, 1, 2) for _ in range(2)), torch.randn(8)
     y = residual_block.activate_and_add(x, bias, other, residual_block.Leak(0.25, 1.5, 2.5))
     want = {"y": y, "x": x, "other": other, "dtype": 0, "pass": 2, "bias": bias, "blur": None, "sums": None}
-    want.update(batch=2, channels=8, height=3, width=5, slope=0.25, gain=1.5, clamp=2.5, rows=4)
+    want.update(batch=2, channels=8, height=3, width=5, slope=0.25, gain=1.5, clamp=2.5, rows=4, signs=None)
     check("ResidualBlockParams", want)
 
 

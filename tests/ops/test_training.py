@@ -1,5 +1,7 @@
 """The differentiable pieces of a fused network, against float64 autograd."""
 
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -190,6 +192,31 @@ def test_a_residual_blocks_passes(kernel_device, launches, monkeypatch, dtype, o
         order,
         dtype,
     )
+
+
+@pytest.mark.parametrize("clamp", [None, 2.0])
+def test_a_residual_blocks_signs_serve_a_batch_of_gradients(kernel_device, clamp):
+    """No kernel can take such a batch."""
+    leak, f = residual_block.Leak(0.3, 1.5, clamp), random([4, 4], torch.float32, kernel_device)
+    u, bias = (random(shape, torch.float32, kernel_device).requires_grad_() for shape in ([2, 16, 5, 6], [16]))
+    other = torch.zeros_like(u)
+    for y in (
+        residual_block.activate_and_blur(u, bias, f, leak),
+        residual_block.activate_and_add(u, bias, other, leak),
+    ):
+        dys = random([2, *y.shape], torch.float32, kernel_device)
+        batched = torch.autograd.grad(y, (u, bias), dys, retain_graph=True, is_grads_batched=True)
+        for got, want in zip(batched, torch.autograd.grad(y, (u, bias), dys[1])):
+            torch.testing.assert_close(got[1], want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [8, 5])
+@pytest.mark.parametrize(("clamp", "slope"), [(256 / math.sqrt(2), 1), (256, 0)])
+def test_a_residual_sums_gradient_passes_a_clamp_that_float16_rounds_down(kernel_device, channels, clamp, slope):
+    u = torch.full([1, channels, 2, 2], 300, dtype=torch.float16, device=kernel_device, requires_grad=True)
+    y = residual_block.activate_and_add(u, None, torch.zeros_like(u), residual_block.Leak(0.2, 1.0, clamp))
+    assert y.eq(int(clamp)).all()
+    assert torch.autograd.grad(y.sum(), u)[0].eq(slope).all()
 
 
 def test_a_clamp_in_a_residual_block_makes_nan_finite(kernel_device):

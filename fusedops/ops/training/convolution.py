@@ -43,6 +43,9 @@ class Site(NamedTuple):
     dilation: Sequence[int] = (1, 1)
     groups: int = 1
     layout: torch.memory_format = torch.channels_last  # Of w.
+    # If given, w is a contiguous float32 parameter. Each use scales and converts it afresh, so that no copy of it waits
+    # for the backward pass.
+    gain: float | None = None
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,11 +80,14 @@ def _weights_gradient_in_pairs(y: Tensor, x: Tensor, site: Site) -> Tensor:
 def _compute(which: int, operands: Sequence[Any], site: Site) -> Tensor:
     y, x, w = operands
     if which == W:
-        return (_weights_gradient_in_pairs if _has_pairs(y, x, site) else _weights_gradient)(y, x, site)
+        dw = (_weights_gradient_in_pairs if _has_pairs(y, x, site) else _weights_gradient)(y, x, site)
+        return dw if site.gain is None else dw.new_empty(dw.shape, dtype=torch.float32).copy_(dw).mul_(site.gain)
     image, spare = x, [0, 0]
     if which == X:
         axes = zip(site.size, site.padding, site.taps, site.dilation, site.stride)
         image, spare = y, [(size + 2 * pad - gap * (taps - 1) - 1) % stride for size, pad, taps, gap, stride in axes]
+    if site.gain is not None:
+        w = torch.mul(w, site.gain, out=torch.empty_like(w, dtype=image.dtype, memory_format=site.layout))
     geometry = (site.stride, site.padding, site.dilation, which == X, spare, site.groups)
     if not (site.rules.use_3xtf32 and w.dtype is torch.float32):
         return torch.convolution(image, w, None, *geometry)
@@ -118,8 +124,9 @@ def derivative(which: int, operands: Sequence[Tensor | None], site: Site, *compu
     return result
 
 
-def conv2d(x: Tensor, w: Tensor, stride: int, padding: int, rules: Rules) -> Tensor:
-    return derivative(Y, (None, x, w), Site((stride, stride), (padding, padding), x.shape[2:], w.shape[2:], rules))
+def conv2d(x: Tensor, w: Tensor, stride: int, padding: int, rules: Rules, gain: float | None = None) -> Tensor:
+    site = Site((stride, stride), (padding, padding), x.shape[2:], w.shape[2:], rules, gain=gain)
+    return derivative(Y, (None, x, w), site)
 
 
 def upsampling_conv2d(x: Tensor, w: Tensor, rules: Rules) -> Tensor:

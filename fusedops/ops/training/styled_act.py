@@ -166,8 +166,6 @@ def _recorded(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None)
 
 
 class _AddAndClamp(torch.autograd.Function):
-    """toRGB's linear `bias_act` as NVIDIA's plugin has it: the gradient passes the clamp."""
-
     @staticmethod
     def forward(ctx: Any, image: Tensor, bias: Tensor | None, clamp: float | None) -> Tensor:
         ctx.set_materialize_grads(False)  # Path length brings no gradient, and an optimizer takes zeros for a step.
@@ -181,6 +179,12 @@ class _AddAndClamp(torch.autograd.Function):
         return dy, sum_channels(dy, 1, dy.dtype), None
 
 
+def add_and_clamp(image: Tensor, bias: Tensor | None, clamp: float | None) -> Tensor:
+    """A linear `bias_act` as NVIDIA's plugin has it: the gradient passes the clamp."""
+    y: Tensor = _AddAndClamp.apply(image, bias, clamp)
+    return y
+
+
 def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None = None) -> Results:
     """As `styled_act.evaluate`, except that toRGB's clamp does not mask the gradient."""
     operands = (x, *act, *(out or ()), *(rgb or ()))
@@ -191,6 +195,6 @@ def evaluate(x: Tensor, act: Activation, out: Output | None, rgb: ToRgb | None =
     y, image = (_recorded if is_fused else styled_act.composed)(x, act, out, bare)
     if rgb is not None and image is not None:
         if rgb.bias is not None or rgb.clamp is not None:
-            image = _AddAndClamp.apply(image, rgb.bias, rgb.clamp)
+            image = add_and_clamp(image, rgb.bias, rgb.clamp)
         image = image if rgb.skip is None else image + rgb.skip
     return y, image

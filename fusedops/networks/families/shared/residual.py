@@ -37,15 +37,13 @@ class Layer(NamedTuple):
         return self._replace(leak=leak)
 
     def convolve(self, x: Tensor, is_blurred: bool = False) -> Tensor:
-        _, inputs, size, _ = self.weight.shape
-        # Flat, so that the weight's gradient comes back contiguous.
-        weight = (self.weight.flatten() * self.weight_gain).view_as(self.weight)
+        weight, (_, inputs, size, _) = self.weight, self.weight.shape
         if x.shape[1] > inputs:
             weight = functional.pad(weight, [0, 0, 0, 0, 0, x.shape[1] - inputs])
         stride, padding = (1, size // 2) if self.blur is None else (1 if size == 1 else 2, 0)
         if self.blur is not None and not is_blurred:
             x = upfirdn2d(x, self.blur, down=2 // stride, padding=size // 2 + 1)
-        return conv2d(x, weight.to(x.dtype, memory_format=torch.channels_last), stride, padding, modes.current().rules)
+        return conv2d(x, weight, stride, padding, modes.current().rules, self.weight_gain)
 
     def finish(self, u: Tensor) -> Tensor:
         return u if self.bias is None and self.leak == Leak() else activate(u, self.bias, self.leak)

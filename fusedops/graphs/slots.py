@@ -161,24 +161,28 @@ def _size(slots: Iterable[Slot]) -> int:
     return sum(pool.size for pool in _pools(slots))
 
 
-def _slots_in_the_way(device: torch.device) -> list[Slot]:
-    """Those whose idle memory would show in the peak of a call that runs without a graph."""
-    large = _large_slots(device)
-    return large if _size(large) > policy.LITTLE and not _compat.is_capturing() else []
-
-
 def seconds_to_recapture(device: torch.device) -> float:
-    return sum(each.capture_seconds for each in _slots_in_the_way(device))
+    return sum(each.capture_seconds for each in _large_slots(device))
+
+
+def _free_large_slots(device: torch.device, fate: Fate) -> None:
+    with _lock:
+        for each in _large_slots(device):
+            each.free(fate)
 
 
 def make_room(device: torch.device, fate: Fate = Fate.EVICT) -> None:
-    """Before a large call that has no graph."""
-    in_the_way = _slots_in_the_way(device)
-    if in_the_way:
-        with _lock:
-            for each in in_the_way:
-                each.free(fate)
+    """Before a large call that has no graph, in whose peak the pools' idle memory would show."""
+    if _size(_large_slots(device)) > policy.LITTLE and not _compat.is_capturing():
+        _free_large_slots(device, fate)
         cuda.empty_cache()
+
+
+def make_all_room(device: torch.device) -> None:
+    """Before a rare call that needs as much memory as the program ever does. The graphs are captured again after it."""
+    _free_large_slots(device, Fate.RENEW)
+    _free_idle_workspaces()
+    cuda.empty_cache()
 
 
 def free_all() -> None:
@@ -188,10 +192,14 @@ def free_all() -> None:
                 each.free(Fate.EVICT)
 
 
-def _before_emptying_cache() -> None:
-    free_all()
+def _free_idle_workspaces() -> None:
     if cuda.closed_pools and not (_open_slots() or _compat.is_capturing() or threads.might_use_gpu()):
         cuda.free_cublas_workspaces()
+
+
+def _before_emptying_cache() -> None:
+    free_all()
+    _free_idle_workspaces()
 
 
 cuda.watch_allocator(_before_emptying_cache, free_all)

@@ -18,8 +18,7 @@ from torch import Tensor
 from fusedops import _compat
 from fusedops._log import warn
 from fusedops._settings import CHECKS
-from fusedops.graphs import cuda, slots, threads
-from fusedops.graphs.policy import Fate
+from fusedops.graphs import slots, threads
 from fusedops.networks import comparison, evaluation, log
 from fusedops.networks.comparison import Samples
 from fusedops.networks.draws import Draws
@@ -105,8 +104,7 @@ class _Check:
                 if visit is not None:
                     visit.free_memory()
             self.recapture_seconds += slots.seconds_to_recapture(self._plan.device)
-            slots.make_room(self._plan.device, Fate.RENEW)
-            cuda.empty_cache()
+            slots.make_all_room(self._plan.device)
 
     def _generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self._plan.device).manual_seed(seed)

@@ -212,6 +212,11 @@ def will_be_used(node: Any) -> bool:
         return True
 
 
+def retains_graph() -> bool:
+    """From within a backward pass: whether its nodes may run again. An old torch does not tell."""
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+
+
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, such as the one behind `torch.set_default_device`."""
     count = getattr(torch._C, "_len_torch_function_stack", int)()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fusedops import _compat
 from fusedops.graphs.keys import is_opaque
 from fusedops.graphs.nested import mapped, refilled, tensors_in
-from fusedops.networks import definitions, modes, recognition, signatures, snapshots, steps
+from fusedops.networks import definitions, modes, recognition, signatures, steps
 from fusedops.networks.blueprints import Unusual, blueprint_of
 from fusedops.networks.draws import Draw, Draws
 from fusedops.networks.methods import Arguments, Pool
@@ -99,8 +99,6 @@ class Plan:
             self._read_network(self.blueprint, given, inputs)
         self.pool = self._pool(inputs[: self.count])
 
-        self.pieces = snapshots.pieces_for(inputs) if self.is_one_node else []
-
         # The rest is learned from calls.
         self.obstacle: str | None = None
         self.draws: list[Draw] | None = None
@@ -108,6 +106,7 @@ class Plan:
         self.result_like: tuple[torch.Size, torch.dtype] | None = None  # Of its first tensor.
         self.paths: list[Path] = []  # The derivatives that the program has taken.
         self.reached: dict[Path, list[int]] = {}  # The inputs on which the result, or a derivative, depends.
+        self.pieces: list[list[int]] = []  # Those of a snapshot.
         self.fused_calls = 0
         self.tape: Tape | None = None
         self.why_no_tape: str | None = None

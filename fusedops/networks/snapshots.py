@@ -5,7 +5,7 @@ Version counters do not: a write through `.data`, or a fused optimizer's step, l
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,18 +13,24 @@ from torch._utils import _flatten_dense_tensors
 
 from fusedops import _compat
 
-_PIECE_BYTES = 1 << 25  # A comparison needs memory for one more piece.
+# A comparison needs memory for one more piece. It may be this share of the tensors, or of all that the call needs.
+_SHARE_OF_TENSORS, _SHARE_OF_NEED = 1 / 8, 1 / 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
-def pieces_for(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Their indices, in groups that are each copied by one concatenation."""
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def pieces_for(tensors: Sequence[Tensor], need: int) -> list[list[int]]:
+    """Their indices, in groups that are each copied by one concatenation. `need` is the call's, in bytes."""
+    most = max(_SHARE_OF_TENSORS * sum(map(_bytes, tensors)), _SHARE_OF_NEED * need)
     pieces: list[list[int]] = []
     last: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        size = tensor.numel() * tensor.element_size()
-        piece, filled = last.get(tensor.dtype, ([], _PIECE_BYTES))
-        if not piece or filled + size > _PIECE_BYTES:
+        size = _bytes(tensor)
+        piece, filled = last.get(tensor.dtype, ([], 0))
+        if not piece or filled + size > most:
             piece, filled = [], 0
             pieces.append(piece)
         piece.append(index)
@@ -43,16 +49,29 @@ class Snapshot:
         self._live, self._pieces, self._device = tensors, pieces, tensors[0].device
         self._likes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         self._marks = self._present_marks()
-        self._copies = [bits.clone() if len(piece) == 1 else bits for piece, bits in zip(pieces, self._present_bits())]
+        self._copies: list[Tensor] = []
+        self.take()
+        self.size = sum(map(_bytes, self._copies))
+
+    def take(self) -> None:
+        """It does nothing if the copy is there."""
+        if not self._copies:
+            made = zip(self._pieces, map(self._present_bits, self._pieces))
+            self._copies = [bits.clone() if len(piece) == 1 else bits for piece, bits in made]
+
+    def drop(self) -> None:
+        """Only if no value has changed. Take it again before the program can change one."""
+        self._copies = []
 
     def _present_marks(self) -> list[tuple[int, int]]:
         return [(tensor.data_ptr(), tensor._version) for tensor in self._live]
 
-    def _present_bits(self) -> Iterator[Tensor]:
-        for piece in self._pieces:
-            with torch.no_grad():
-                bits = _bits([self._live[index] for index in piece])
-            yield bits
+    def _present_bits(self, piece: list[int]) -> Tensor:
+        with torch.no_grad():
+            return _bits([self._live[index] for index in piece])
+
+    def _differs(self, piece: list[int], copy: Tensor) -> Tensor:
+        return torch.ne(self._present_bits(piece), copy.to(self._device)).any()
 
     def has_visible_change(self) -> bool:
         """Whether a tensor has been moved, or edited in a way that autograd notices."""
@@ -61,9 +80,7 @@ class Snapshot:
     def start_comparison(self) -> Callable[[], bool]:
         """The result waits for the answer, and tells whether any value has changed. Queue the backward pass before
         calling it, and the GPU does not idle."""
-        differs = torch.stack(
-            [torch.ne(new, old).any() for new, old in zip(self._present_bits(), self._old_bits())]
-        ).any()
+        differs = torch.stack([self._differs(piece, copy) for piece, copy in zip(self._pieces, self._copies)]).any()
         if not differs.is_cuda:
             return lambda: bool(differs)
         on_host, arrived = differs.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -81,14 +98,11 @@ class Snapshot:
             torch.cuda.synchronize(self._device)  # It may have been made on another stream.
             self._copies = [copy.cpu() for copy in self._copies]
 
-    def _old_bits(self) -> Iterator[Tensor]:
-        return (copy.to(self._device) for copy in self._copies)
-
     def old_values(self) -> list[Tensor]:
         values = {}
-        for piece, bits in zip(self._pieces, self._old_bits()):
+        for piece, copy in zip(self._pieces, self._copies):
             shapes, dtype = [self._likes[index][0] for index in piece], self._likes[piece[0]][1]
-            parts = bits.view(dtype).split([shape.numel() for shape in shapes])
+            parts = copy.to(self._device).view(dtype).split([shape.numel() for shape in shapes])
             values.update({index: part.view(shape).clone() for index, part, shape in zip(piece, parts, shapes)})
         return [values[index] for index in range(len(values))]
 

@@ -26,6 +26,7 @@ from fusedops.networks.plans import Level, Path, Plan
 from fusedops.networks.state import learned
 
 _MAX_PATHS = 4  # That get graphs.
+_LARGE_CALL = 4  # One that needs this many times its snapshot saves more than that by being fused.
 Recorded = Union[replays.Replays, repeats.Repeats]
 
 
@@ -89,6 +90,7 @@ class _Derivative(NamedTuple):
 
     def as_node(self, value: Tensor) -> Tensor:
         """Connecting any other input would call its hooks with None."""
+        self.visit.open_nodes += 1
         result: Tensor = _Node.apply(self, [value], *(self.edges[index] for index in self.reached))
         return result
 
@@ -109,6 +111,8 @@ class _Node(torch.autograd.Function):
         edges = zip(derivative.reached, ctx.next_functions)
         wanted = tuple(index for index, (node, _) in edges if node is not None and _compat.will_be_used(node))
         found = {}
+        if not _compat.retains_graph():
+            derivative.visit.open_nodes -= 1
         if cotangent is not None and wanted:
             found = dict(zip(wanted, derivative.visit.differentiate(derivative, wanted, cotangent)))
         return (None, None, *map(found.get, derivative.reached))
@@ -120,11 +124,13 @@ class Visit:
     def __init__(self, plan: Plan, inputs: list[Tensor], draws: Draws, recorded: Recorded | None) -> None:
         self._plan, self._inputs, self._draws, self._recorded = plan, inputs, draws, recorded
         self._kept: evaluation.Stage | None = None  # A fused forward pass that has had no backward pass.
+        self.open_nodes = 0  # Those that a backward pass may still run.
         self.y: Tensor
         if recorded is not None:
             (self.y,) = recorded.forward(inputs, draws)
         else:
             self.y = self._forward()
+        plan.pieces = plan.pieces or snapshots.pieces_for(inputs, plan.similar.needs.get((), 0))
         self._snapshot = snapshots.Snapshot(inputs, plan.pieces)
         self._repository_switches = evaluation.repository_switches(plan)
         learned.awaiting_backward[id(self)] = self
@@ -155,6 +161,7 @@ class Visit:
                     return gradients
                 plan.pause()
         self._drop_forward_pass()
+        self._snapshot.take()
         gradients = self._as_written(of.edges, path, cotangents)
         if failure:
             checks.distrust(plan, failure)
@@ -180,15 +187,30 @@ class Visit:
         keeps_graph = torch.is_grad_enabled()
         with torch.no_grad():
             has_changed = self._snapshot.start_comparison()
+            if self._is_short_of_memory(path):
+                if has_changed():
+                    return None
+                self._snapshot.drop()
             gradients = self._replayed(path, cotangents) or self._fused(path, cotangents)
             if gradients is None or has_changed():
                 return None
-        if not keeps_graph or gradients[0] is None:
-            return _apart(gradients)
-        (cotangent,) = cotangents
+        gradients = [self._as_node(of, path, gradients[0], cotangents[0])] if keeps_graph else _apart(gradients)
+        if self.open_nodes:
+            self._snapshot.take()
+        return gradients
+
+    def _as_node(self, of: _Derivative, path: Path, gradient: Tensor | None, cotangent: Tensor) -> Tensor | None:
+        if gradient is None:
+            return None
         reached = self._reached_by(path, cotangent.requires_grad)
         derivative = _Derivative(self, path, [cotangent.detach().clone()], [*of.edges, _edge_to(cotangent)], reached)
-        return [derivative.as_node(gradients[0])]
+        return derivative.as_node(gradient)
+
+    def _is_short_of_memory(self, path: Path) -> bool:
+        """Whether the weights' gradients must have the snapshot's room, to stay below the author's peak. Dropping it
+        means waiting for the GPU first, so a large call keeps it."""
+        is_large = self._plan.similar.needs.get((), 0) >= _LARGE_CALL * self._snapshot.size
+        return self._plan.wants_weights(path[-1]) and (len(path) > 1 or not is_large)
 
     def _replayed(self, path: Path, cotangents: list[Tensor]) -> Gradients | None:
         if self._recorded is not None and self._recorded.can_give(path):
@@ -236,7 +258,8 @@ class Visit:
             second = (*path, Level((*plan.reached[()], count)))
             generator = torch.Generator(plan.device).manual_seed(0)
             cotangents = evaluation.made_up_cotangents(plan, self._inputs, second, generator)
-            self.free_memory()
+            self._drop_forward_pass()
+            self._snapshot.drop()
             slots.make_room(plan.device, Fate.RENEW)
             found = evaluation.evaluate(plan, self._inputs, second, cotangents, self._draws.again(), is_fused=True)
             plan.reached[path] = [index for index, gradient in zip(second[-1].wanted, found) if gradient is not None]

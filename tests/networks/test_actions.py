@@ -64,6 +64,19 @@ def test_another_backward_pass(both, losses, forget, backward_pass):
         both.act_between_the_passes_of_a_late_step(loss_of, None, 0, backward_pass)
 
 
+def test_an_edit_between_two_backward_passes(both, losses, forget):
+    """The first pass gives up the copy of the weights for a while, and the second needs it."""
+
+    def backward_pass(program, loss):
+        loss.backward(retain_graph=True)
+        actions.edit_through_data(program, 1)
+        loss.backward()
+
+    for loss_of in losses:
+        forget()
+        both.act_between_the_passes_of_a_late_step(loss_of, None, 0, backward_pass)
+
+
 @each("loss_of", sides.CHECKPOINTED)
 def test_checkpoints(both, loss_of):
     both.train(loss_of, calls=2)

@@ -18,23 +18,24 @@ pytestmark = [
     pytest.mark.skipif(TORCH_VERSION < (2, 0), reason="training is accelerated only from torch 2.0"),
     pytest.mark.parametrize("kernel_device", [pytest.param("host", marks=pytest.mark.host)], indirect=True),
     pytest.mark.parametrize("name", ["stylegan2", "rosinality"]),
+    pytest.mark.parametrize("size", ["activations", "weights"]),
 ]
-# As in a real network, the activations outweigh the weights. The miniatures are too small for that.
-WIDTHS = [16, 16, 16, 8, 8]
-IMAGES = (2, 3, 64, 64)
+# The widths and the batch. As in real networks, either the activations or the weights take most of the memory.
+SIZES = {"activations": ([32, 32, 32, 32], 2), "weights": ([128, 128, 128], 4)}
 
 
 @pytest.fixture
-def programs(name, kernel_device, monkeypatch):
+def programs(name, size, kernel_device, monkeypatch):
     """As written and accelerated. The reference ops keep more than the authors' kernels do, and would be too easy."""
     monkeypatch.setattr(plain_ops, "IMPL", "cuda")
     monkeypatch.setattr(actions.Program, "see", lambda *_: None)
+    widths, _ = SIZES[size]
     if name == "rosinality":
-        plain = rosinality.Generator(WIDTHS, 16, 1), rosinality.Discriminator(WIDTHS)
+        plain = rosinality.Generator(widths, 16, 1), rosinality.Discriminator(widths)
     else:
-        synthesis = stylegan2.SynthesisNetwork(WIDTHS, 16, clamp=256)
+        synthesis = stylegan2.SynthesisNetwork(widths, 16, clamp=256)
         mapping = stylegan2.MappingNetwork(16, 0, 16, synthesis.num_ws, 1)
-        plain = stylegan2.Generator(mapping, synthesis), stylegan2.Discriminator(WIDTHS, clamp=256)
+        plain = stylegan2.Generator(mapping, synthesis), stylegan2.Discriminator(widths, clamp=256)
     fast = [fusedops.accelerate(copy.deepcopy(network)) for network in plain]
     return actions.Program(*plain), actions.Program(*fast)
 
@@ -62,31 +63,24 @@ def assert_no_higher_peak(programs, tmp_path, step, *arguments):
     assert 0 < accelerated <= written
 
 
-def train(program, loss_of):
-    sides.train(program, IMAGES, IMAGES[0], loss_of, None, 0, sides.backward)
+def train(program, size, loss_of):
+    widths, batch = SIZES[size]
+    side = 2 << len(widths)
+    sides.train(program, (batch, 3, side, side), batch, loss_of, None, 0, sides.backward)
 
 
-def test_generation(programs, tmp_path):
-    assert_no_higher_peak(programs, tmp_path, sides.generate, IMAGES[0], True, 1, "no_grad")
+def test_generation(programs, size, tmp_path):
+    assert_no_higher_peak(programs, tmp_path, sides.generate, SIZES[size][1], True, 1, "no_grad")
 
 
-def test_a_projection(programs, tmp_path):
-    assert_no_higher_peak(programs, tmp_path, train, sides.projection_loss)
+@pytest.mark.parametrize("loss_of", sides.LOSSES)
+def test_a_training_step(programs, size, tmp_path, loss_of):
+    assert_no_higher_peak(programs, tmp_path, train, size, loss_of)
 
 
-@pytest.mark.xfail(
-    reason="a call keeps a copy of its weights, and a discriminator its image padded to 8 channels",
-    raises=AssertionError,
-    strict=True,
-)
-@pytest.mark.parametrize("loss_of", [loss_of for loss_of in sides.LOSSES if loss_of is not sides.projection_loss])
-def test_a_training_step(programs, tmp_path, loss_of):
-    assert_no_higher_peak(programs, tmp_path, train, loss_of)
-
-
-def test_a_gradient_step_with_a_hook_on_each_affine_layer(programs, tmp_path):
+def test_a_gradient_step_with_a_hook_on_each_affine_layer(programs, size, tmp_path):
     for program in programs:
         for path, module in program.generator.named_modules():
             if path.endswith(("affine", "modulation")):
                 module.register_forward_hook(lambda *_: None)
-    assert_no_higher_peak(programs, tmp_path, train, sides.projection_loss)
+    assert_no_higher_peak(programs, tmp_path, train, size, sides.projection_loss)

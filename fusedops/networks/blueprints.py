@@ -12,12 +12,8 @@ from torch import Tensor, nn
 from fusedops.graphs.keys import is_opaque
 from fusedops.networks import callees, definitions, recognition, torch_layers
 from fusedops.networks.methods import Method, Shape, Unshaped
-from fusedops.networks.steps import is_contiguous
+from fusedops.networks.steps import Unusual, is_contiguous
 from fusedops.networks.twins import Blueprint
-
-
-class Unusual(Exception):
-    """The reason why calls with a signature run as written."""
 
 
 def _has_shape(tensor: Tensor, shape: Shape, sizes: dict[str, int]) -> bool:
@@ -59,11 +55,20 @@ def _nested_settings(module: nn.Module, method: Method) -> dict[str, object]:
     return vars(root)
 
 
+def _has_faithful_twin(module: nn.Module) -> bool:
+    """A fork's `forward` may go through a collection where no known one does."""
+    if type(module) in (nn.ModuleList, nn.Sequential):
+        return all(layer is not None for layer in module._modules.values())
+    return not (hasattr(module, "__len__") or hasattr(module, "__iter__"))
+
+
 def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | None = None) -> Blueprint:
     """For a module that has been recognised, and its `forward`."""
     kind, state = type(module), vars(module)
     method = recognition.method_of_layer(function, kind)
     assert method is not None
+    if method.is_fork and not all(map(_has_faithful_twin, module.modules())):
+        raise Unusual("it has another collection than a full list of layers")
     if method is recognition.SEQUENCE and parent is not None:
         method = method._replace(step=parent.sequence_step)
     public = {name: value for name, value in state.items() if not name.startswith("_")}
@@ -86,6 +91,5 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
         obstacle = variant.obstacle({**attributes, **state["_modules"]}, variants)
         if obstacle:
             raise Unusual(f"{kind.__name__}: {obstacle}")
-    return Blueprint(
-        method, torch_layers.ON_TWINS.get(function, function), {**settings, **nested}, tensors, children, variant
-    )
+    on_twins = torch_layers.ON_TWINS.get(function, function)
+    return Blueprint(method, on_twins, {**settings, **nested}, tensors, children, variant, bool(module))

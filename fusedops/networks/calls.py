@@ -10,13 +10,12 @@ from torch import Tensor
 
 from fusedops.graphs import policy, slots
 from fusedops.graphs.nested import refilled
-from fusedops.networks import checks, evaluation, repeats, replays, training
-from fusedops.networks.blueprints import Unusual
+from fusedops.networks import checks, evaluation, repeats, replays, training, trials
 from fusedops.networks.checks import Route
 from fusedops.networks.draws import Draws
 from fusedops.networks.plans import Level, Path, Plan
 from fusedops.networks.state import learned
-from fusedops.networks.steps import AsWritten
+from fusedops.networks.steps import AsWritten, Unusual
 
 _LEAST_WITHOUT_A_TAPE = 1 << 24  # Elements. With fewer, a layer's Python takes longer than fusing saves the GPU.
 
@@ -75,6 +74,11 @@ def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
 
 def run(plan: Plan, inputs: list[Tensor]) -> Any:
     """The result, or `AsWritten` if nothing has been done."""
+    if plan.calls_before_trial > 1:
+        plan.calls_before_trial -= 1
+        return AsWritten("it has a `forward` of its own, and these numbers have not been repeated often enough")
+    if plan.calls_before_trial:
+        plan.obstacle, plan.calls_before_trial = trials.obstacle(plan, inputs), 0
     if plan.obstacle:
         return AsWritten(plan.obstacle)
     if plan.why_no_tape and not plan.method.pool and inputs[0].numel() < _LEAST_WITHOUT_A_TAPE:

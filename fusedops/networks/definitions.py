@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Iterator, NamedTuple
 
-from fusedops.networks import catalogue, digests, variants
+from fusedops.networks import catalogue, digests, families, variants, wiring
 from fusedops.networks.methods import Method
 from fusedops.networks.state import learned, scope
 from fusedops.networks.variants import Variant
@@ -110,9 +110,24 @@ def look_up(name: str, node: ast.FunctionDef) -> tuple[Method | None, Variant | 
     return catalogue.load().methods.get((name, digests.digest(node))), None
 
 
+def _as_a_fork(function: FunctionType, node: ast.FunctionDef) -> tuple[Method | None, str]:
+    """A family that builds on another has that one's signs too, and comes later."""
+    suggested = families.suggested_by("", function.__globals__)
+    rows = [catalogue.load().for_forks.get((family, function.__qualname__)) for family in reversed(suggested)]
+    row = next(filter(None, rows), None)
+    if row is None:
+        return None, DIFFERS
+    line = wiring.first_odd_line(node, function.__globals__)
+    return (row, "") if line is None else (None, f"{DIFFERS}, and its line {line} does more than connect its layers")
+
+
 def _identify(function: FunctionType) -> tuple[Method | None, str, Variant | None]:
     node = definition_of(function)
     method, variant = (None, None) if node is None else look_up(function.__qualname__, node)
+    if node is not None and method is None:
+        method, reason = _as_a_fork(function, node)
+        if method is None:
+            return None, reason, None
     if node is None or method is None or not _has_its_defaults(function, node):
         return None, DIFFERS, None
     folder = Path(_file_of(function)).parent

@@ -70,6 +70,8 @@ class Method(NamedTuple):
     is_entry: bool = False
     # It hands each result of a child to one other child only, so a child may leave its last pass to the next.
     is_chain: bool = False
+    # For a chain: a fork's own version is taken too, if that only connects its layers. wiring.py says which do.
+    is_open_to_forks: bool = False
     # It wraps a compiled extension, whose sources must be unchanged too.
     is_op: bool = False
     # FUSEDOPS_ACCELERATE_TRAINING=0 leaves it alone.
@@ -109,6 +111,7 @@ class Method(NamedTuple):
     on_discovery: Callable[[], None] | None = None
 
     label: str = ""  # Such as "family.Class". The catalogue fills it in.
+    is_fork: bool = False  # The catalogue has made it, from a row that is open to forks.
 
 
 class Family(NamedTuple):

@@ -81,7 +81,7 @@ class _Entry:
             learned.declines[self, torch.is_grad_enabled()] = 0
             log.note(self._bare, "is accelerated")
             return
-        if not (is_switched_off or self._method.pool):
+        if not is_switched_off and (self._method.is_fork or not self._method.pool):
             learned.declines[self, torch.is_grad_enabled()] += 1
         log.note(self._bare, f"runs as written: {outcome.reason}")
 

@@ -17,13 +17,13 @@ from fusedops import _compat
 from fusedops.graphs.keys import is_opaque
 from fusedops.graphs.nested import mapped, refilled, tensors_in
 from fusedops.networks import definitions, modes, recognition, signatures, steps
-from fusedops.networks.blueprints import Unusual, blueprint_of
+from fusedops.networks.blueprints import blueprint_of
 from fusedops.networks.draws import Draw, Draws
 from fusedops.networks.methods import Arguments, Pool
 from fusedops.networks.schedules import Schedule
 from fusedops.networks.signatures import Given, Signature
 from fusedops.networks.state import keep, learned
-from fusedops.networks.steps import AsWritten
+from fusedops.networks.steps import AsWritten, Unusual
 from fusedops.networks.twins import Blueprint, Twin
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training.convolution import Rules
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from fusedops.ops.tapes import Tape
 
 NOT_A_WHOLE_NETWORK = "it needs a gradient, and is not a whole network"
+SEVERAL_RESULTS = "it needs a gradient and has several results"
 _FIRST_PAUSE = 8
 _TENSOR = torch.empty(0, device="cpu")  # Marks the place of one.
 
@@ -101,6 +102,8 @@ class Plan:
 
         # The rest is learned from calls.
         self.obstacle: str | None = None
+        # A trial takes as long as a few calls. Where only a number is new, as under a slider, it must first repeat.
+        self.calls_before_trial = (_FIRST_PAUSE if self.similar.needs else 1) if method.is_fork else 0
         self.draws: list[Draw] | None = None
         self.result: Any = None  # With empty tensors in place of its own.
         self.result_like: tuple[torch.Size, torch.dtype] | None = None  # Of its first tensor.

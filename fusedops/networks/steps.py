@@ -1,7 +1,7 @@
 """What a step may return.
 
 A step is the fused form of a method. It takes the method's arguments, with a twin for `self`. If it cannot do what the
-method would, it returns `AsWritten` before doing anything, or raises `blueprints.Unusual` at any time, which leaves
+method would, it returns `AsWritten` before doing anything, or raises `Unusual` at any time, which leaves
 the whole call to the author's code. Within a chain, a `Deferred` may stand for any tensor.
 """
 
@@ -18,6 +18,10 @@ class AsWritten:
     def __init__(self, reason: str, culprit: object = None) -> None:
         """`culprit` is the function that differs, if one does."""
         self.reason, self.culprit = reason, culprit
+
+
+class Unusual(Exception):
+    """The reason why calls with a signature run as written."""
 
 
 OTHER_ARGUMENTS = AsWritten("its settings, arguments or memory layout have no fused form")

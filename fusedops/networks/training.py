@@ -19,11 +19,11 @@ from fusedops.graphs import slots
 from fusedops.graphs.nested import refilled, tensors_in
 from fusedops.graphs.policy import Fate
 from fusedops.networks import checks, evaluation, recognition, repeats, replays, signatures, snapshots, surroundings
-from fusedops.networks.blueprints import Unusual
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
-from fusedops.networks.plans import Level, Path, Plan
+from fusedops.networks.plans import SEVERAL_RESULTS, Level, Path, Plan
 from fusedops.networks.state import learned
+from fusedops.networks.steps import Unusual
 
 _MAX_PATHS = 4  # That get graphs.
 _LARGE_CALL = 4  # One that needs this many times its snapshot saves more than that by being fused.
@@ -141,7 +141,7 @@ class Visit:
             self._kept = evaluation.forward(plan, evaluation.leaves_for(plan, self._inputs), self._draws, True)
         y, *others = tensors_in(self._kept.result)
         if others:
-            raise Unusual("it needs a gradient and has several results")
+            raise Unusual(SEVERAL_RESULTS)
         if () not in plan.reached:
             plan.reached[()] = _reached(y, self._kept.leaves)
         plan.remember(self._kept.result, self._draws)

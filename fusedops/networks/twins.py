@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 from torch import Tensor
 
+from fusedops.graphs.branch import side_stream_waits_for_main
 from fusedops.networks import log, modes
 from fusedops.networks.methods import Method
 from fusedops.networks.recognition import CONTAINER, SEQUENCE
-from fusedops.networks.steps import AsWritten, finish
+from fusedops.networks.steps import AsWritten, Unusual, finish
 from fusedops.networks.variants import Variant
 
 
@@ -27,6 +28,7 @@ class Blueprint(NamedTuple):
     tensors: list[str]  # Their names. A call's inputs have them in this order, and then the children's.
     children: dict[str, Blueprint]
     variant: Variant | None
+    is_true: bool  # A layer is, whether or not it has children. An empty list of layers is not.
 
     def variants(self) -> Iterator[Variant]:
         """Its own, and those of all the modules within it."""
@@ -42,15 +44,17 @@ class Blueprint(NamedTuple):
 
 
 class Twin:
-    def __init__(self, blueprint: Blueprint, tensors: Iterator[Tensor], is_in_chain: bool = False) -> None:
-        self._blueprint, self._is_in_chain = blueprint, is_in_chain
+    def __init__(
+        self, blueprint: Blueprint, tensors: Iterator[Tensor], is_in_chain: bool = False, is_in_fork: bool = False
+    ) -> None:
+        self._blueprint, self._is_in_chain, self._is_in_fork = blueprint, is_in_chain, is_in_fork
         # A list of layers is only the way to them.
         is_chain = blueprint.method.is_chain or (is_in_chain and blueprint.method is CONTAINER)
         attributes = vars(self)
         attributes.update(blueprint.settings)
         attributes.update(zip(blueprint.tensors, tensors))
         for name, child in blueprint.children.items():
-            attributes[name] = Twin(child, tensors, is_chain)
+            attributes[name] = Twin(child, tensors, is_chain, is_in_fork or blueprint.method.is_fork)
 
     if TYPE_CHECKING:
 
@@ -60,6 +64,12 @@ class Twin:
         method, function, mode = self._blueprint.method, self._blueprint.function, modes.current()
         variant = self._blueprint.variant
         fitted = (arguments, options) if variant is None else variant.for_step(arguments, options)
+        if self._is_in_fork:
+            if not fitted:
+                raise Unusual(f"it gives {function.__qualname__} an option that no known version has")
+            if method.pool is not None:
+                raise Unusual(f"it calls {function.__qualname__}, which is a network of its own")
+            side_stream_waits_for_main()  # A known network makes all its layers' arguments before it calls the first.
         arguments, options = fitted or (arguments, options)
         if fitted and mode.is_fused and method.step is not None:
             result = method.step(self, *arguments, **options)
@@ -76,8 +86,7 @@ class Twin:
         return finish(as_written(self, *finish(arguments), **dict(zip(options, map(finish, options.values())))))
 
     def __bool__(self) -> bool:
-        """As a layer is, whether or not it has children."""
-        return True
+        return self._blueprint.is_true
 
     def __iter__(self) -> Iterator[Twin]:
         return (getattr(self, name) for name in self._blueprint.children)

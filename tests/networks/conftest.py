@@ -1,5 +1,7 @@
 import copy
 import functools
+import importlib.util
+import inspect
 import sys
 import threading
 import types
@@ -93,6 +95,28 @@ def build(request, monkeypatch, family):
         return plain, fusedops.accelerate(copy.deepcopy(plain))
 
     return pair
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch, kernel_device):
+    """Makes a network from edited source, and a copy of it that is accelerated."""
+
+    def make(edits, home=families.rosinality):
+        source = inspect.getsource(home)
+        for old, new in edits.items():
+            assert source.count(old) == 1
+            source = source.replace(old, new)
+        (tmp_path / "fork.py").write_text(source)
+        spec = importlib.util.spec_from_file_location("fork", tmp_path / "fork.py")
+        monkeypatch.setitem(sys.modules, "fork", importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules["fork"])
+        family = home.__name__.split(".")[-2]
+        monkeypatch.setattr(families, family, sys.modules["fork"])
+        monkeypatch.setattr(scope, "is_everything", False)
+        plain = families.build(family.replace("3", "3-t"), False, kernel_device)
+        return plain, fusedops.accelerate(copy.deepcopy(plain))
+
+    return make
 
 
 @pytest.fixture

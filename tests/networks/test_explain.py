@@ -15,7 +15,7 @@ from tests.helpers import needs_torch
 
 SOURCE = inspect.getsource(plain)
 NETWORK, DENSE = (
-    ("first += block.num_conv", "first = first + block.num_conv"),
+    ("first += block.num_conv", "first += int(block.num_conv)"),
     ("self.bias * self.bias_gain", "self.bias"),
 )
 _numbers = itertools.count()

@@ -5,18 +5,14 @@ import copy
 import importlib.util
 import inspect
 import itertools
-import sys
 
 import pytest
 import torch
 
-import fusedops
 from fusedops.networks import catalogue, definitions, normal_forms, variants
-from fusedops.networks.families.rosinality import plain as rosinality
 from fusedops.networks.families.stylegan2 import plain as stylegan2
 from fusedops.networks.plans import Plan
-from fusedops.networks.state import learned, scope
-from tests.networks import families
+from fusedops.networks.state import learned
 from tests.networks.families import assert_same, draw, latents, layers
 
 CONVOLUTION = "def forward(self, input: Tensor, style: Tensor) -> Tensor:"
@@ -64,28 +60,6 @@ HARMLESS = {
 }
 
 
-@pytest.fixture
-def fork(tmp_path, monkeypatch, kernel_device):
-    """Makes a network from edited source, and a copy of it that is accelerated."""
-
-    def make(edits, home=rosinality):
-        source = inspect.getsource(home)
-        for old, new in edits.items():
-            assert source.count(old) == 1
-            source = source.replace(old, new)
-        (tmp_path / "fork.py").write_text(source)
-        spec = importlib.util.spec_from_file_location("fork", tmp_path / "fork.py")
-        monkeypatch.setitem(sys.modules, "fork", importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(sys.modules["fork"])
-        family = home.__name__.split(".")[-2]
-        monkeypatch.setattr(families, family, sys.modules["fork"])
-        monkeypatch.setattr(scope, "is_everything", False)
-        plain = families.build(family, False, kernel_device)
-        return plain, fusedops.accelerate(copy.deepcopy(plain))
-
-    return make
-
-
 def is_fused(module):
     outcome = learned.outcomes.get(module)
     return isinstance(outcome, Plan) and not outcome.declined
@@ -101,15 +75,15 @@ def assert_same_images(plain, fast, **options):
 
 
 @pytest.mark.parametrize("edit", HARMLESS)
-def test_an_edit_that_changes_nothing(fork, edit):
-    plain, fast = fork(HARMLESS[edit])
+def test_an_edit_that_changes_nothing(edited, edit):
+    plain, fast = edited(HARMLESS[edit])
     assert_same_images(plain, fast)
     assert is_fused(fast)
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_an_option_that_is_used(fork, kernel_device, by_name):
-    pair = [network.conv1 for network in fork(WITH_DELTA)]
+def test_an_option_that_is_used(edited, kernel_device, by_name):
+    pair = [network.conv1 for network in edited(WITH_DELTA)]
     x, style = torch.randn(2, 24, 4, 4).to(kernel_device), torch.randn(2, 16).to(kernel_device)
     noise = torch.randn_like(x[:, :1].contiguous())
     for delta in (None, 0.5, None, torch.randn_like(pair[0].conv.weight), 0, False):
@@ -120,8 +94,8 @@ def test_an_option_that_is_used(fork, kernel_device, by_name):
     assert "it is given `delta`" in learned.outcomes[pair[1]].reason
 
 
-def test_a_cast_that_changes_something(fork, kernel_device):
-    pair = [network.conv1.conv for network in fork(WITH_CASTS)]
+def test_a_cast_that_changes_something(edited, kernel_device):
+    pair = [network.conv1.conv for network in edited(WITH_CASTS)]
     x, style = torch.randn(2, 24, 4, 4).to(kernel_device), torch.randn(2, 16).to(kernel_device)
     for dtype in (torch.float32, torch.float64, torch.int64):
         want, got = (layer(x, style.to(dtype)) for layer in pair)
@@ -150,8 +124,8 @@ def test_which_casts_do_nothing_in_float32(cast, is_ignored):
     assert (normal_forms.of(definition, {}, {}, is_float32=True).digest == form("return f(x)")) == is_ignored
 
 
-def test_an_option_that_a_network_passes_on(fork):
-    plain, fast = fork(WITH_STYLES, stylegan2)
+def test_an_option_that_a_network_passes_on(edited):
+    plain, fast = edited(WITH_STYLES, stylegan2)
     assert_same_images(plain, fast)
     assert is_fused(fast.synthesis)
     assert_same_images(plain, fast, given=None)
@@ -159,8 +133,8 @@ def test_an_option_that_a_network_passes_on(fork):
         draw(fast, latents(fast), given=1)
 
 
-def test_a_flag_that_is_set_later(fork):
-    plain, fast = fork(WITH_FLAG)
+def test_a_flag_that_is_set_later(edited):
+    plain, fast = edited(WITH_FLAG)
     for mute in (False, True, torch.ones(()), 0):
         for network in (plain, fast):
             layers(network)[1].noise.mute = mute
@@ -186,16 +160,16 @@ def test_a_flag_that_is_set_later(fork):
     ],
     ids=["another default", "another default of a layer with no step", "an option in a known one's place"],
 )
-def test_an_argument_that_changes_what_a_child_does(fork, edits):
-    plain, fast = fork(edits)
+def test_an_argument_that_changes_what_a_child_does(edited, edits):
+    plain, fast = edited(edits)
     z = latents(plain)
     assert_same(draw(fast, z), draw(plain, z))
     assert "an argument that changes what that does" in learned.outcomes[fast].reason
 
 
-def test_an_option_that_a_known_network_fills_by_position(fork):
+def test_an_option_that_a_known_network_fills_by_position(edited):
     old = "def forward(self, input: Tensor, style: Tensor, skip: Tensor | None = None) -> Tensor:"
-    plain, fast = fork({old: "def forward(self, input, style, earlier=None, skip=None):"})
+    plain, fast = edited({old: "def forward(self, input, style, earlier=None, skip=None):"})
     assert_same_images(plain, fast)
 
 
@@ -205,16 +179,16 @@ def test_an_option_for_a_child_with_no_spellings():
     assert "gives `child` an argument" in variant.obstacle({}, {"child": None})
 
 
-def test_an_option_that_the_child_lacks_is_the_authors_error(fork):
+def test_an_option_that_the_child_lacks_is_the_authors_error(edited):
     edits = {LAYER: "def forward(self, input, style, noise=None, k=1):", "style), noise))": "style), noise), k)"}
-    for network in fork(edits):
+    for network in edited(edits):
         with pytest.raises(TypeError):
             draw(network, latents(network))
 
 
 @pytest.mark.usefixtures("checked")
-def test_an_assertion_that_fails_still_does(fork):
-    for network in fork({WEIGHTS: f"assert input.shape[0] == 1\n        {WEIGHTS}"}):
+def test_an_assertion_that_fails_still_does(edited):
+    for network in edited({WEIGHTS: f"assert input.shape[0] == 1\n        {WEIGHTS}"}):
         for _ in range(3):
             with pytest.raises(AssertionError):
                 draw(network, latents(network))

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _compat
-from fusedops.networks.blueprints import Unusual
-from fusedops.networks.steps import OTHER_ARGUMENTS, UNKNOWN_PART
+from fusedops.networks.steps import OTHER_ARGUMENTS, UNKNOWN_PART, Unusual
 from fusedops.networks.twins import Twin, label_of
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, Filter

@@ -69,6 +69,7 @@ METHODS = [
         {"4b0f619e5f3d4736": "stylegan2-pytorch", "e9be944fa960e705": "pixel2style2pixel", "76b072c881cde815": PLAIN},
         is_entry=True,
         is_chain=True,
+        is_open_to_forks=True,
         pool=Pool.MAIN,
         weight_switch=gradfix.WITH_WEIGHTS_PER_IMAGE,
         entry=generator.generator,

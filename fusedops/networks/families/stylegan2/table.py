@@ -93,6 +93,7 @@ METHODS = [
         {"cda5a9ad418ec7c0": "stylegan3", "bebcfadba30a22bd": "Diffusion-GAN", "642194a85d6a4a43": PLAIN},
         is_entry=True,
         is_chain=True,
+        is_open_to_forks=True,
         pool=Pool.MAIN,
         uses_float16=uses_float16,
         weight_switch=gradfix.switch(_shares_weights),

@@ -141,9 +141,10 @@ def layer(
     return result.tensor() if self.is_torgb else result
 
 
-def fourier_features(self: Twin, w: Tensor) -> Tensor | AsWritten:
-    """The author's method copies numbers from the host, which a CUDA graph cannot capture."""
-    if w.dtype is not torch.float32:
+def fourier_features(self: Twin, w: Tensor, t: Tensor | None = None) -> Tensor | AsWritten:
+    """The author's method copies numbers from the host, which a CUDA graph cannot capture. One version takes the
+    affine layer's result as `t`."""
+    if t is not None or w.dtype is not torch.float32:
         return OTHER_ARGUMENTS
     learned = self.affine(w)
     learned = learned / learned[:, :2].norm(dim=1, keepdim=True)

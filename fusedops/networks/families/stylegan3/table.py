@@ -28,7 +28,7 @@ METHODS = [
     ),
     Method(
         "SynthesisInput.forward",
-        {"b811415de7b240fc": "stylegan3", "df07fbb67bb6e0bf": PLAIN},
+        {"b811415de7b240fc": "stylegan3", "304c3b6ea9d259f3": "stylegan3-editing", "df07fbb67bb6e0bf": PLAIN},
         generator.fourier_features,
         tensors={
             "weight": ("outputs", "channels"),
@@ -60,6 +60,7 @@ METHODS = [
         {"d65527134194adff": "stylegan3", "9776394250ebc902": "StyleGAN-Human", "f5be070c44a23d39": PLAIN},
         is_entry=True,
         is_chain=True,
+        is_open_to_forks=True,
         pool=Pool.MAIN,
         averages=_magnitudes,
         uses_float16=uses_float16,

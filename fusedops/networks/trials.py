@@ -1,0 +1,64 @@
+"""Tries a fork's own `forward` once for each signature, on copies of its inputs, before it runs as a whole network.
+
+wiring.py has read its syntax. If it also reads no value of a tensor, every such call takes the same way through it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops import _compat
+from fusedops.graphs import slots
+from fusedops.graphs.keys import is_opaque
+from fusedops.graphs.nested import mapped, tensors_in
+from fusedops.graphs.policy import Fate
+from fusedops.networks import evaluation, repeats
+from fusedops.networks.draws import Draws
+from fusedops.networks.plans import SEVERAL_RESULTS, Plan
+from fusedops.networks.steps import Unusual
+from fusedops.networks.wiring import RandomChoice
+
+
+def _storages(tensors: Sequence[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+def _fault_in(result: Any, plan: Plan, leaves: list[Tensor]) -> str | None:
+    tensors = tensors_in(result)
+    if not tensors or is_opaque(mapped(result, lambda _: None)):
+        return "its result is not made of tensors and numbers"
+    if plan.needs_grad and len(tensors) > 1:
+        return SEVERAL_RESULTS
+    if len(_storages([*leaves, *tensors])) < len(_storages(leaves)) + len(tensors):
+        return "one of its results shares its memory with another tensor"
+    return None
+
+
+def _try(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
+    leaves = evaluation.leaves_for(plan, [tensor.detach().clone() for tensor in inputs])
+    draws = Draws(plan.device, torch.Generator(plan.device).manual_seed(0))
+    fault = _fault_in(evaluation.forward(plan, leaves, draws, is_fused=True).result, plan, leaves)
+    if fault:
+        return fault
+    if not all(index in plan.averages or torch.equal(*pair) for index, pair in enumerate(zip(leaves, inputs))):
+        return "it changes one of its tensors, or one has a NaN"
+    recorder = repeats.tapes.Recorder([*leaves, *draws.tensors])
+    with recorder.recording():
+        evaluation.forward(plan, leaves, draws.again(), is_fused=True)
+    return recorder.obstacle
+
+
+def obstacle(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
+    """Why such calls must run as written, if they must."""
+    if not (repeats.ARE_SUPPORTED and _compat.may_synchronize()):
+        return "a fork's own `forward` needs torch 2.1, and a first call that may wait for the GPU"
+    slots.make_room(plan.device, Fate.RENEW)
+    try:
+        return _try(plan, inputs)
+    except (RandomChoice, Unusual) as reason:
+        return str(reason)
+    except Exception as error:  # Such as for arithmetic on a layer's result, whose last pass has not run.
+        return f"it does more with its layers than connect them ({error!r:.200})"

@@ -1,0 +1,210 @@
+"""A fork's own `forward` runs as a whole network if it only connects known layers, and otherwise as written."""
+
+import ast
+import random
+
+import pytest
+import torch
+
+import fusedops
+from fusedops.networks import repeats, wiring
+from fusedops.networks.families.rosinality import plain as rosinality
+from fusedops.networks.families.stylegan2 import plain as stylegan2
+from fusedops.networks.families.stylegan3 import plain as stylegan3
+from fusedops.networks.plans import Plan
+from fusedops.networks.state import learned
+from tests.networks import families, sides
+from tests.networks.families import assert_same, draw, latents
+from tests.networks.test_variants import WITH_DELTA
+
+pytestmark = pytest.mark.skipif(not repeats.ARE_SUPPORTED, reason="a fork's trial needs torch 2.1")
+
+START = "self.style_dim, self.n_latent = "
+LAYER = "x = conv(x, latents[:, index], noise=noise[index])"
+RESULT = "return image, latents if return_latents else None"
+# Each computes something else than the known version does, and makes a layer's argument between two layers.
+CONNECTED = {
+    rosinality: {LAYER: "x = conv(x, latents[:, index] * 0.5 + latents[:, 0], noise=noise[index])"},
+    stylegan2: {"x, img = block(x, img, latents[": "x, img = block(x, img, 0.5 * latents["},
+    stylegan3: {"(x, latents[:, index], **options)": "(x, latents[:, index] - latents[:, 0] / 2, **options)"},
+}
+each_family = pytest.mark.parametrize("home", CONNECTED, ids=lambda home: home.__name__.split(".")[-2])
+
+
+def outcome_of(network):
+    return learned.outcomes[getattr(network, "synthesis", network)]
+
+
+def assert_seen_alike(plain, fast, call, calls=sides.CALLS):
+    for seed in range(calls):
+        z, seen = latents(plain), []
+        for network in (fast, plain):
+            torch.manual_seed(seed)
+            random.seed(seed)
+            own = z.clone()
+            results = call(network, own)
+            seen.append([results, own, torch.rand(2, device=z.device), random.random(), list(network.buffers())])
+        torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-3)
+
+
+@each_family
+@pytest.mark.usefixtures("with_graphs", "checked")
+def test_its_calls_are_replayed(edited, home):
+    plain, fast = edited(CONNECTED[home], home)
+    assert_seen_alike(plain, fast, lambda network, z: draw(network, z, random=True), calls=6)
+    assert outcome_of(fast).is_replayed
+    assert outcome_of(fast).method.is_fork
+    assert not outcome_of(fast).declined
+
+
+@each_family
+@pytest.mark.usefixtures("with_graphs", "checked")
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_so_are_its_gradients(edited, home, is_trained):
+    plain, fast = (network.requires_grad_(is_trained) for network in edited(CONNECTED[home], home))
+    for seed in range(sides.CALLS):
+        z, seen = latents(plain).requires_grad_(), []
+        for network in (fast, plain):
+            torch.manual_seed(seed)
+            leaves = [z, *(p for p in network.parameters() if p.requires_grad)]
+            gradients = torch.autograd.grad(draw(network, z, random=True).square().mean(), leaves)
+            seen.append([("gradient", gradient) for gradient in gradients])
+        sides.assert_seen_alike(*seen, 1e-3)
+    assert outcome_of(fast).is_replayed
+    assert families.has_backward_graphs()
+
+
+def test_it_may_end_early_with_its_features(edited):
+    plain, fast = edited({LAYER: f"{LAYER}\n            if index == 1:\n                return x, image"})
+    assert_seen_alike(plain, fast, lambda network, z: network([z]))
+    assert isinstance(outcome_of(fast), Plan)
+
+
+def test_an_empty_list_of_layers_is_false(edited):
+    edits = {START: f"self.extra = nn.ModuleList()\n        {START}", RESULT: "return image, 1 if self.extra else 2"}
+    plain, fast = edited(edits)
+    assert_seen_alike(plain, fast, lambda network, z: network([z]))
+    assert isinstance(outcome_of(fast), Plan)
+
+
+def test_it_may_move_its_averages(edited):
+    plain, fast = edited(CONNECTED[stylegan3], stylegan3)
+    assert_seen_alike(plain, fast, lambda network, z: draw(network, z, update_emas=True))
+    assert isinstance(outcome_of(fast), Plan)
+
+
+FAILING_TRIALS = {
+    "arithmetic on features": ({LAYER: f"{LAYER} * 2"}, "does more with its layers"),
+    "features used twice": ({LAYER: f"conv(x, latents[:, 0], noise=noise[index])\n            {LAYER}"}, "does more"),
+    "a list of features": ({RESULT: "return image, [x]"}, "not made of tensors"),
+    "a view of an argument": ({RESULT: "return image, styles[0][:, :2]"}, "shares its memory"),
+    "a value": ({RESULT: "return image, 1 if styles[0][0, 0] > 0 else 2"}, "_local_scalar_dense"),
+    "a random choice": ({RESULT: "return image * random.randint(1, 9), None"}, "it calls random.randint"),
+    "a layer's own option": ({**WITH_DELTA, LAYER: f"{LAYER[:-1]}, delta=0.5)"}, "an option that no known version"),
+    "a method": (
+        {RESULT: "return self.doubled(image), None\n\n    def doubled(self, x):\n        return 2 * x"},
+        "has a property",
+    ),
+    "a dict of layers": (
+        {
+            START: f"self.extra = nn.ModuleDict(dict(norm=PixelNorm()))\n        {START}",
+            RESULT: "return image, [len(key) for key in self.extra]",
+        },
+        "another collection",
+    ),
+    "a network within": (
+        {
+            START: f"self.inner = n_mlp and Generator(widths, style_dim, 0)\n        {START}",
+            RESULT: "return self.inner(styles) if self.inner else (image, None)",
+        },
+        "a network of its own",
+    ),
+}
+
+
+@pytest.mark.parametrize("checks", "01")
+@pytest.mark.parametrize("name", FAILING_TRIALS)
+def test_one_that_does_more_runs_as_written(edited, monkeypatch, name, checks):
+    monkeypatch.setenv("FUSEDOPS_CHECKS", checks)
+    edits, reason = FAILING_TRIALS[name]
+    plain, fast = edited(edits)
+    assert_seen_alike(plain, fast, lambda network, z: network([z]))
+    assert reason in outcome_of(fast).reason
+
+
+def test_one_that_moves_an_average_unasked(edited):
+    plain, fast = edited({"latents[:, index], **options)": 'latents[:, index], "const", False, True)'}, stylegan3)
+    assert_seen_alike(plain, fast, draw)
+    assert "it changes one of its tensors" in outcome_of(fast).reason
+
+
+def test_two_results_with_a_gradient(edited):
+    plain, fast = edited({RESULT: "return image, x"})
+    assert_seen_alike(plain, fast, lambda network, z: network([z.requires_grad_()]))
+    assert "several results" in outcome_of(fast).reason
+
+
+def test_a_new_number_must_repeat_before_its_trial(edited):
+    plain, fast = edited(CONNECTED[rosinality])
+    z, is_whole = latents(plain), []
+    for psi in [0.9, 0.8, 0.7, *[0.6] * 8]:
+        assert_same(draw(fast, z, psi=psi), draw(plain, z, psi=psi))
+        is_whole.append(isinstance(outcome_of(fast), Plan))
+    assert is_whole == [True, *[False] * 9, True]
+
+
+def test_explain_names_the_line_that_does_more(edited, capsys, tmp_path):
+    plain, fast = edited({RESULT: f"self.latest = image\n        {RESULT}"})
+    assert_seen_alike(plain, fast, lambda network, z: [network([z]), network.latest])
+    fusedops.explain(fast)
+    line = [text.strip() for text in (tmp_path / "fork.py").read_text().splitlines()].index("self.latest = image") + 1
+    assert f"its line {line} does more than connect its layers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x += 1",
+        "y = x; y += 1",
+        "for y in x: y *= 2",
+        "x[0] = 1",
+        "x.append(1)",
+        "y = x; y.append(1)",
+        "x.mul_(2)",
+        "x[0].normal_()",
+        "x = x.data",
+        "x = x.requires_grad",
+        "x = x.pop()",
+        "self.count = 1",
+        "self.sizes.append(1)",
+        "x = self._hidden",
+        "x = getattr(self, 'hidden', None)",
+        "x = getattr(x, 'grad')",
+        "x = x * SCALE",
+        "x = x * config.scale",
+        "x = helper(x)",
+        "x = len(x)",
+        "x = torch.randn(3)",
+        "x = torch.cat([x, torch.rand_like(x)])",
+        "x = isinstance(x, list)",
+        "print(x)",
+        "global count",
+        "del x[0]",
+        "x = lambda: 1",
+        "with torch.no_grad(): pass",
+        "while x: pass",
+    ],
+)
+def test_syntax_that_may_do_more(statement):
+    (definition,) = ast.parse(f"def forward(self, x):\n    z = x\n    {statement}\n    return z").body
+    assert wiring.first_odd_line(definition, {"len"}) == 3
+
+
+def test_a_counter_may_share_its_name_with_a_loops():
+    source = "def forward(self, x=-1):\n    y = [i for i in range(2)]\n    i = 1\n    i += 2\n    return x[y, i]"
+    assert wiring.first_odd_line(ast.parse(source).body[0], ()) is None
+
+
+@pytest.mark.parametrize("parameters", ["self, x=[]", "self, x=SCALE", "self, *, x", "network, x"])
+def test_parameters_that_may_hold_state(parameters):
+    assert wiring.first_odd_line(ast.parse(f"def forward({parameters}): return x").body[0], ()) == 1

@@ -53,8 +53,8 @@ def _try(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
 
 def obstacle(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
     """Why such calls must run as written, if they must."""
-    if not (repeats.ARE_SUPPORTED and _compat.may_synchronize()):
-        return "a fork's own `forward` needs torch 2.1, and a first call that may wait for the GPU"
+    if not _compat.may_synchronize():
+        return "it has a `forward` of its own, whose trial would have had to wait for the GPU"
     slots.make_room(plan.device, Fate.RENEW)
     try:
         return _try(plan, inputs)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _compat
 from fusedops.networks import repeats, wiring
 from fusedops.networks.families.rosinality import plain as rosinality
 from fusedops.networks.families.stylegan2 import plain as stylegan2
@@ -142,6 +143,13 @@ def test_two_results_with_a_gradient(edited):
     plain, fast = edited({RESULT: "return image, x"})
     assert_seen_alike(plain, fast, lambda network, z: network([z.requires_grad_()]))
     assert "several results" in outcome_of(fast).reason
+
+
+def test_a_program_that_forbids_waiting_for_the_gpu(edited, monkeypatch):
+    plain, fast = edited(CONNECTED[rosinality])
+    monkeypatch.setattr(_compat, "may_synchronize", lambda: False)
+    assert_seen_alike(plain, fast, draw)
+    assert "would have had to wait" in outcome_of(fast).reason
 
 
 def test_a_new_number_must_repeat_before_its_trial(edited):

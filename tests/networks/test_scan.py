@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops._compat import TORCH_VERSION
 from fusedops.diagnosis.survey import survey
 from fusedops.networks import catalogue
 from fusedops.networks.families.stylegan2 import plain
@@ -18,6 +19,7 @@ SOURCE = inspect.getsource(plain)
 LAYER, TO_RGB, BLOCK, NETWORK = "SynthesisLayer", "ToRGBLayer", "SynthesisBlock", "SynthesisNetwork"
 ENTRIES = {"MappingNetwork", LAYER, TO_RGB, BLOCK, NETWORK}
 ABOVE = {BLOCK, NETWORK}
+WIRED = {NETWORK} if TORCH_VERSION < (2, 1) else set()
 RGB_FORWARD = "    def forward(self, x: Tensor, w: Tensor, fused_modconv: bool = True)"
 # An edit of the source, and the classes that it costs their acceleration.
 EDITS = {
@@ -25,7 +27,7 @@ EDITS = {
     "a comment": (RGB_FORWARD, f"    # Words.\n{RGB_FORWARD}", set()),
     "a layer": ("pattern * self.noise_strength", "pattern", {LAYER, *ABOVE}),
     "the network": ("first += block.num_conv", "first += int(block.num_conv)", {NETWORK}),
-    "the network's wiring": ("first += block.num_conv", "first = block.num_conv - first", set()),
+    "the network's wiring": ("first += block.num_conv", "first = block.num_conv - first", WIRED),
     "a child of all": ("self.bias * self.bias_gain", "self.bias", ENTRIES),
     "a callee": ("4 * resample_filter", "3 * resample_filter", {LAYER, TO_RGB, *ABOVE}),
     "a decorator": (RGB_FORWARD, f"    @torch.no_grad()\n{RGB_FORWARD}", {TO_RGB, *ABOVE}),

@@ -92,7 +92,7 @@ class _Method:
             return path in self._builtins or path in _FROM_MODULES
         if root in self._own and attributes == ["append"]:
             return True
-        beyond_module = attributes[root == "self" :]
+        beyond_module = attributes[1:] if root == "self" else attributes
         is_public = not any(name.startswith("_") for name in attributes)
         return is_public and all(name in _HARMLESS or name not in _OF_VALUES for name in beyond_module)
 

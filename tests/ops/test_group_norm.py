@@ -81,7 +81,7 @@ def test_each_size_of_block(kernel_device, monkeypatch, arrange, batch):
 def test_swish_far_from_zero(kernel_device):
     bias = torch.tensor([-1e30, -200, -88, -20, -1e-3, 20, 200, 1e30])
     y = fusedops.group_norm(torch.zeros(1, 8, 2).to(kernel_device), 1, bias=bias.to(kernel_device), act="swish")
-    torch.testing.assert_close(y[0, :, 0].cpu(), functional.silu(bias.double()).float(), rtol=3e-6, atol=1e-35)
+    assert torch.allclose(y[0, :, 0].cpu(), functional.silu(bias.double()).float(), rtol=3e-6, atol=1e-35)
 
 
 @pytest.mark.parametrize("arrange", [last, torch.clone], ids=["last", "planar"])

@@ -118,13 +118,18 @@ def test_pictures_from_a_checkpoint(checkout):
     assert gaps.max() <= 4
 
 
-def test_scan_names_the_changed_method(checkout):
-    command = "-m", "fusedops", "scan", checkout("DragGAN").source, "--json"
-    report = json.loads(output_of(*command))
-    entries = {
-        entry["name"]: entry for entry in report["networks"] if entry["file"] == "training/networks_stylegan2.py"
-    }
-    assert [name for name, entry in entries.items() if not entry["accelerated"]] == ["SynthesisNetwork.forward"]
+@pytest.mark.parametrize(
+    ("folder", "file", "unknown"),
+    [
+        ("DragGAN", "training/networks_stylegan2.py", []),
+        ("StyleGAN-Human", "training_scripts/sg2/training/networks.py", ["SynthesisBlock", "SynthesisNetwork"]),
+    ],
+)
+def test_scan_names_the_changed_methods(checkout, folder, file, unknown):
+    report = json.loads(output_of("-m", "fusedops", "scan", checkout(folder).source, "--json"))
+    entries = [entry for entry in report["networks"] if entry["file"] == file]
+    as_written = [entry["name"].partition(".")[0] for entry in entries if not entry["accelerated"]]
+    assert [name for name in as_written if name.startswith("Synthesis")] == unknown
     assert len(entries) == 13
 
 

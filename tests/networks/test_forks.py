@@ -208,9 +208,17 @@ def test_syntax_that_may_do_more(statement):
     assert wiring.first_odd_line(definition, {"len"}) == 3
 
 
-def test_a_counter_may_share_its_name_with_a_loops():
-    source = "def forward(self, x=-1):\n    y = [i for i in range(2)]\n    i = 1\n    i += 2\n    return x[y, i]"
-    assert wiring.first_odd_line(ast.parse(source).body[0], ()) is None
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "y = [i for i in range(2)]; i = 1; i += 2",
+        "y = []; y.append(x)",
+        "i, y = 0, x.float(); i += self.step",
+    ],
+)
+def test_it_may_change_its_own_numbers_and_lists(statements):
+    (definition,) = ast.parse(f"def forward(self, x=-1):\n    {statements}\n    return y").body
+    assert wiring.first_odd_line(definition, ()) is None
 
 
 @pytest.mark.parametrize("parameters", ["self, x=[]", "self, x=SCALE", "self, *, x", "network, x"])

@@ -20,7 +20,7 @@ from fusedops.graphs import cuda, slots
 from fusedops.graphs.nested import tensors_in
 from fusedops.networks import callees, checks, definitions, evaluation, plans, recognition
 from fusedops.networks.families.rosinality import plain as rosinality
-from fusedops.networks.families.shared import plain_ops
+from fusedops.networks.families.shared import dense, plain_ops
 from fusedops.networks.families.stylegan2 import plain as stylegan2
 from fusedops.networks.state import learned, scope
 from tests.helpers import needs_torch
@@ -347,3 +347,15 @@ def test_a_derivative_that_depends_on_nothing(declines):
     plan = next(plan for plan in learned.plans.values() if plan.needs_grad)
     constant = evaluation.Stage([], [torch.ones(1)], None)
     assert evaluation.differentiate(plan, constant, plans.Level((0,)), torch.ones(1), True).result == [None]
+
+
+def test_a_graph_of_a_gradient_that_the_backward_pass_leaves_out(kernel_device, monkeypatch):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    affine = dense.dense
+    monkeypatch.setattr(dense, "dense", lambda layer, x, *numbers: affine(layer, Stop.apply(x), *numbers))
+    network = fusedops.accelerate(families.build("stylegan2", False, kernel_device))
+    ws = torch.randn(2, 6, 16, device=kernel_device, requires_grad=True)
+    assert torch.autograd.grad(network.synthesis(ws).sum(), ws, create_graph=True, allow_unused=True) == (None,)

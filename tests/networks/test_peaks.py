@@ -18,10 +18,11 @@ pytestmark = [
     pytest.mark.skipif(TORCH_VERSION < (2, 0), reason="training is accelerated only from torch 2.0"),
     pytest.mark.parametrize("kernel_device", [pytest.param("host", marks=pytest.mark.host)], indirect=True),
     pytest.mark.parametrize("name", ["stylegan2", "rosinality"]),
-    pytest.mark.parametrize("size", ["activations", "weights"]),
+    pytest.mark.parametrize("size", ["activations", "weights", "narrow"]),
 ]
 # The widths and the batch. As in real networks, either the activations or the weights take most of the memory.
-SIZES = {"activations": ([32, 32, 32, 32], 2), "weights": ([128, 128, 128], 4)}
+# In the narrow one, the images count too.
+SIZES = {"activations": ([32, 32, 32, 32], 2), "weights": ([128, 128, 128], 4), "narrow": ([16, 16, 16, 8, 8], 2)}
 
 
 @pytest.fixture
@@ -74,7 +75,10 @@ def test_generation(programs, size, tmp_path):
 
 
 @pytest.mark.parametrize("loss_of", sides.LOSSES)
-def test_a_training_step(programs, size, tmp_path, loss_of):
+def test_a_training_step(request, programs, size, tmp_path, loss_of):
+    if size == "narrow" and loss_of is sides.path_length_loss:
+        reason = "with 8 channels, path length peaks up to 9% above the code as written"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     assert_no_higher_peak(programs, tmp_path, train, size, loss_of)
 
 

@@ -175,10 +175,12 @@ def test_its_own_prebuilt_wheel_comes_first(fresh, tmp_path, prebuilt):
 
 def test_the_tutorials_extension(fresh, tmp_path):
     docs = Path(__file__).parents[2] / "docs"
-    shutil.copytree(docs / "example", tmp_path / "docs" / "example")
+    samples.write(shutil.copytree(docs / "example", tmp_path / "docs" / "example"), {})  # So that it is built afresh.
     shown = (docs / "tutorial.md").read_text("utf-8").partition("$ fusedops install ")[2].partition("```")[0]
-    target, *_, last_line, check = shown.splitlines()
-    assert fresh.fusedops("install", target, cwd=tmp_path).endswith(last_line)
+    target, *lines, check = shown.splitlines()
+    lines.remove("    getting the toolchain")  # Only a machine's first build says so.
+    # The build's lines are relayed, so they have no fixed place among pip's.
+    assert set(lines) <= set(fresh.fusedops("install", target, cwd=tmp_path).splitlines())
     fresh.output(*shlex.split(check)[2:])
 
 

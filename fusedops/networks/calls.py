@@ -51,7 +51,7 @@ def _fused(plan: Plan, inputs: list[Tensor], draws: Draws) -> Any:
     if tape:
         is_trusted = checks.allow(plan, inputs, Route.TAPE, ((), *tape.paths), tape.evaluate)
     else:
-        ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
+        ours = functools.partial(evaluation.evaluate, plan)
         is_trusted = checks.allow(plan, inputs, Route.FUSED, _paths_to_check(plan), ours)
     if not is_trusted:
         return AsWritten("it has passed no check")

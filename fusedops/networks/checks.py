@@ -19,7 +19,7 @@ from fusedops import _compat
 from fusedops._log import warn
 from fusedops._settings import CHECKS
 from fusedops.graphs import slots, threads
-from fusedops.networks import comparison, evaluation, log
+from fusedops.networks import comparison, evaluation, log, oracle
 from fusedops.networks.comparison import Samples
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
@@ -128,15 +128,10 @@ class _Check:
         finally:
             plan.restore_averages(inputs, averages)
 
-    def _as_written(
-        self, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws
-    ) -> Gradients:
-        return evaluation.evaluate(self._plan, inputs, path, cotangents, draws, is_fused=False)
-
     def _wanted(self, paths: Sequence[Path], attempt: int, trial: _Trial | None = None) -> list[Samples]:
         self.make_room()
         is_exact = trial is not None and trial.ignores_autocast
-        theirs = functools.partial(evaluation.evaluate_without_autocast, self._plan) if is_exact else self._as_written
+        theirs = functools.partial(oracle.evaluate, self._plan, is_exact=is_exact)
         try:
             with _without_cudnn_trials():
                 wanted = [self._samples(theirs, path, attempt, trial) for path in paths]

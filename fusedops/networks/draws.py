@@ -51,6 +51,14 @@ class Draws:
         repeat.tensors, repeat.kinds = list(self.tensors if tensors is None else tensors), list(self.kinds)
         return repeat
 
+    def once(self, rows: slice | None = None, batch: int = 0) -> Draws:
+        """The numbers that its own generator is about to give, or these rows of them, for a call that is not repeated.
+        Like the author's code, it does not keep them."""
+        assert self._generator is not None
+        generator = torch.Generator(self.device)
+        generator.set_state(self._generator.get_state())
+        return _Unkept(self.device, generator, rows, batch)
+
     def take(self, draw: Draw) -> Tensor:
         if self._taken == len(self.tensors):
             self.tensors.append(draw.distribution(draw.shape, device=self.device, generator=self._generator))
@@ -66,6 +74,18 @@ class Draws:
 
     def dropout_mask(self, p: float, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.take(Draw(_Dropout(p, tuple(strides), dtype), tuple(shape), torch.bool))
+
+
+class _Unkept(Draws):
+    def __init__(self, device: torch.device, generator: torch.Generator, rows: slice | None, batch: int) -> None:
+        super().__init__(device, generator)
+        self._rows, self._batch = rows, batch
+
+    def take(self, draw: Draw) -> Tensor:
+        if self._rows is None:
+            return draw.distribution(draw.shape, device=self.device, generator=self._generator)
+        whole = draw.distribution((self._batch, *draw.shape[1:]), device=self.device, generator=self._generator)
+        return whole[self._rows].clone()
 
 
 def _as_tuple(shape: tuple[Any, ...]) -> tuple[int, ...]:

@@ -115,21 +115,10 @@ def measuring(plan: Plan, path: Path) -> ContextManager[None]:
     return _sampling_memory(plan, path) if is_wanted else contextlib.nullcontext()
 
 
-def evaluate(
-    plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_fused: bool
-) -> Gradients:
-    """From the inputs alone."""
-    with measuring(plan, path) if is_fused else contextlib.nullcontext(), torch.no_grad():
-        return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused), path, cotangents)
-
-
-def evaluate_without_autocast(
-    plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws
-) -> Gradients:
-    """As written."""
-    with torch.no_grad():
-        stage = forward(plan, leaves_for(plan, inputs), draws, is_fused=False, ignores_autocast=True)
-        return backward(plan, stage, path, cotangents)
+def evaluate(plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws) -> Gradients:
+    """Fused, and from the inputs alone."""
+    with measuring(plan, path), torch.no_grad():
+        return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused=True), path, cotangents)
 
 
 def cotangents_like(plan: Plan, inputs: Sequence[Tensor], path: Path) -> list[cuda.Input]:

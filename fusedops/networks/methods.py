@@ -90,6 +90,8 @@ class Method(NamedTuple):
     follows_autocast: bool = False
     # For a chain. If not, the author's code gives every derivative but the first.
     has_second_derivative: bool = True
+    # Its tensor arguments and results have a row for each sample, and no sample bears on another.
+    has_independent_samples: bool = False
     # The memory layout of its arguments has no bearing on that of its result.
     ignores_layout: bool = False
     # For a method that draws random numbers: makes a version of it that takes them from the call's Draws.

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 from fusedops import _compat
+from fusedops.networks import offloading
 
 # A comparison needs memory for one more piece. It may be this share of the tensors, or of all that the call needs.
 _SHARE_OF_TENSORS, _SHARE_OF_NEED = 1 / 8, 1 / 16
@@ -50,6 +51,7 @@ class Snapshot:
         self._likes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         self._marks = self._present_marks()
         self._copies: list[Tensor] = []
+        self._is_on_host = False
         self.take()
         self.size = sum(map(_bytes, self._copies))
 
@@ -58,6 +60,7 @@ class Snapshot:
         if not self._copies:
             made = zip(self._pieces, map(self._present_bits, self._pieces))
             self._copies = [bits.clone() if len(piece) == 1 else bits for piece, bits in made]
+            self._is_on_host = False
 
     def drop(self) -> None:
         """Only if no value has changed. Take it again before the program can change one."""
@@ -96,7 +99,8 @@ class Snapshot:
         """Each piece comes back when it is read."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # It may have been made on another stream.
-            self._copies = [copy.cpu() for copy in self._copies]
+        if not self._is_on_host:
+            self._copies, self._is_on_host = list(map(offloading.to_host, self._copies)), True
 
     def old_values(self) -> list[Tensor]:
         values = {}

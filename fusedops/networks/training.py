@@ -230,7 +230,7 @@ class Visit:
 
     def _fused(self, path: Path, cotangents: list[Tensor]) -> Gradients | None:
         plan = self._plan
-        ours = functools.partial(evaluation.evaluate, plan, is_fused=True)
+        ours = functools.partial(evaluation.evaluate, plan)
         if not checks.allow(plan, self._inputs, checks.Route.FUSED, (path,), ours):
             return None
         kept = self._kept
@@ -261,7 +261,7 @@ class Visit:
             self._drop_forward_pass()
             self._snapshot.drop()
             slots.make_room(plan.device, Fate.RENEW)
-            found = evaluation.evaluate(plan, self._inputs, second, cotangents, self._draws.again(), is_fused=True)
+            found = evaluation.evaluate(plan, self._inputs, second, cotangents, self._draws.again())
             plan.reached[path] = [index for index, gradient in zip(second[-1].wanted, found) if gradient is not None]
         return [index for index in plan.reached[path] if index < count or cotangent_needs_grad] or [*path[0].wanted]
 

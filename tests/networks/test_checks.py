@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedops.graphs import cuda, policy, slots
-from fusedops.networks import blueprints, callees, checks, comparison, evaluation, modes, repeats, replays
+from fusedops.networks import blueprints, callees, checks, comparison, evaluation, modes, oracle, repeats, replays
 from fusedops.networks.families.shared import flow
 from fusedops.networks.state import learned
 from fusedops.ops import styled_act
@@ -260,14 +260,14 @@ def test_results_that_are_not_finite_decide_nothing(pair, launches, family):
 @graphed
 def test_the_authors_code_never_runs_beside_a_pool(both, monkeypatch):
     monkeypatch.setattr(policy, "LITTLE", 0)
-    as_written = checks._Check._as_written
+    evaluate = oracle.evaluate
 
-    def watched(check, *given):
-        if check._plan.method.is_chain and slots._large_slots(check._plan.device):
+    def watched(plan, *given, **options):
+        if plan.method.is_chain and slots._large_slots(plan.device):
             pytest.fail("a pool is open")
-        return as_written(check, *given)
+        return evaluate(plan, *given, **options)
 
-    monkeypatch.setattr(checks._Check, "_as_written", watched)
+    monkeypatch.setattr(oracle, "evaluate", watched)
     both.train(sides.generator_loss)
     assert families.has_backward_graphs()
 

@@ -18,7 +18,7 @@ import fusedops
 from fusedops import _compat
 from fusedops.graphs import cuda, slots
 from fusedops.graphs.nested import tensors_in
-from fusedops.networks import callees, checks, definitions, evaluation, plans, recognition
+from fusedops.networks import callees, checks, definitions, evaluation, oracle, plans, recognition
 from fusedops.networks.families.rosinality import plain as rosinality
 from fusedops.networks.families.shared import dense, plain_ops
 from fusedops.networks.families.stylegan2 import plain as stylegan2
@@ -308,15 +308,15 @@ def test_what_counts_as_the_authors_callee(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("checked")
 @pytest.mark.parametrize("failing_run", [1, 2], ids=["at once", "with rounding errors"])
 def test_a_check_decides_nothing_if_the_authors_code_fails(declines, monkeypatch, failing_run):
-    as_written, runs = checks._Check._as_written, []
+    wanted, evaluate, runs = checks._Check._wanted, oracle.evaluate, []
 
-    def failing(check, *given):
-        runs.append(check)
-        if runs.count(check) == failing_run:
+    def failing(*given, **options):
+        if runs.count(runs[-1]) == failing_run:
             raise MemoryError
-        return as_written(check, *given)
+        return evaluate(*given, **options)
 
-    monkeypatch.setattr(checks._Check, "_as_written", failing)
+    monkeypatch.setattr(checks._Check, "_wanted", lambda check, *given: runs.append(check) or wanted(check, *given))
+    monkeypatch.setattr(oracle, "evaluate", failing)
     monkeypatch.setattr(checks, "_RESULT_TOLERANCE", 0)
     declines("stylegan2", families.build, ordinary, "could not be checked: MemoryError")
 

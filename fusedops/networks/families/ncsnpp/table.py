@@ -36,6 +36,7 @@ def _network(name: str, digests: Mapping[str, str], step: Callable[..., Any], *n
         reads_no_value=True,
         nested_settings=nested_settings,
         has_second_derivative=False,
+        has_independent_samples=True,
         ignores_layout=True,
         uses_float16=_is_autocast,
         obstacle=_obstacle,

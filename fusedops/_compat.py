@@ -42,6 +42,7 @@ _is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
 has_dispatch_mode: Callable[[], object] = getattr(torch._C, "_len_torch_dispatch_stack", _never)
 _has_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", _never)
 HAS_CUSTOM_OPS = TORCH_VERSION >= (2, 4)
+CAN_RECORD_OPS = TORCH_VERSION >= (2, 1)  # For tapes.
 
 
 def is_transforming() -> object:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Iterator, NamedTuple
 
-from fusedops._compat import TORCH_VERSION
+from fusedops._compat import CAN_RECORD_OPS
 from fusedops.networks import catalogue, digests, families, variants, wiring
 from fusedops.networks.methods import Method
 from fusedops.networks.state import learned, scope
@@ -116,7 +116,7 @@ def _as_a_fork(function: FunctionType, node: ast.FunctionDef) -> tuple[Method | 
     suggested = families.suggested_by("", function.__globals__)
     rows = [catalogue.load().for_forks.get((family, function.__qualname__)) for family in reversed(suggested)]
     row = next(filter(None, rows), None)
-    if row is None or TORCH_VERSION < (2, 1):  # Its trial needs a tape's recorder.
+    if row is None or not CAN_RECORD_OPS:  # Its trial needs a tape's recorder.
         return None, DIFFERS
     line = wiring.first_odd_line(node, function.__globals__)
     return (row, "") if line is None else (None, f"{DIFFERS}, and its line {line} does more than connect its layers")

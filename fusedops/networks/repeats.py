@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Sequence
 import torch
 from torch import Tensor
 
-from fusedops._compat import TORCH_VERSION, without_autocast
+from fusedops._compat import CAN_RECORD_OPS, without_autocast
 from fusedops.graphs.nested import tensors_in
 from fusedops.networks import evaluation, log
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
 from fusedops.networks.plans import Path, Plan
 
-ARE_SUPPORTED = TORCH_VERSION >= (2, 1)
+ARE_SUPPORTED = CAN_RECORD_OPS
 if TYPE_CHECKING or ARE_SUPPORTED:
     from fusedops.ops import tapes
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, NamedTuple, Sequence, Union
+from typing import Any, Iterator, NamedTuple, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -111,10 +111,9 @@ class _Node(torch.autograd.Function):
         edges = zip(derivative.reached, ctx.next_functions)
         wanted = tuple(index for index, (node, _) in edges if node is not None and _compat.will_be_used(node))
         found = {}
-        if not _compat.retains_graph():
-            derivative.visit.open_nodes -= 1
-        if cotangent is not None and wanted:
-            found = dict(zip(wanted, derivative.visit.differentiate(derivative, wanted, cotangent)))
+        with derivative.visit.running_a_node():
+            if cotangent is not None and wanted:
+                found = dict(zip(wanted, derivative.visit.differentiate(derivative, wanted, cotangent)))
         return (None, None, *map(found.get, derivative.reached))
 
 
@@ -147,6 +146,18 @@ class Visit:
         plan.remember(self._kept.result, self._draws)
         self._version = y._version
         return y.detach()
+
+    @contextlib.contextmanager
+    def running_a_node(self) -> Iterator[None]:
+        """After an interrupt or an error, autograd keeps the node, and the program may run it again."""
+        closed = int(not _compat.retains_graph())
+        self.open_nodes -= closed
+        try:
+            yield
+        except BaseException:
+            self.open_nodes += closed
+            self._snapshot.take()
+            raise
 
     def differentiate(self, of: _Derivative, wanted: tuple[int, ...], cotangent: Tensor) -> Gradients:
         plan, failure = self._plan, None

@@ -4,12 +4,13 @@ import gc
 import random
 import statistics
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fusedops.networks import modes
+from fusedops.networks import modes, training
 from fusedops.ops import modulated_conv2d
 from fusedops.ops.training import convolution
 from tests.helpers import needs_torch, skip_without_convolutions
@@ -274,3 +275,26 @@ def test_a_backward_pass_frees_what_was_kept_without_the_collector(gans, phase):
         assert not [reference for reference in kept if reference() is not None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("phase", ["discriminator", "r1"])
+def test_a_backward_pass_can_be_taken_again_after_an_interrupt_and_an_edit(gans, monkeypatch, phase, retains):
+    """As in a notebook. The interrupt comes while the call has given up its copy of the weights."""
+    monkeypatch.setattr(training, "_LARGE_CALL", float("inf"))
+    plain, fast, (_, reals) = gans()
+    gradients = []
+    for _, discriminator in (plain, fast):
+        y = judge(discriminator.requires_grad_(), reals.requires_grad_())
+        if phase == "r1":
+            (y,) = torch.autograd.grad(y, reals, torch.ones_like(y), create_graph=True)
+        incoming = torch.ones_like(y)
+        if discriminator is fast[1]:
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(convolution, "_weights_gradient", mock.Mock(side_effect=KeyboardInterrupt))
+                y.backward(incoming, retain_graph=retains)
+        for weight in discriminator.parameters():
+            weight.data.mul_(1.5)
+        y.backward(incoming)
+        gradients.append(torch.cat([p.grad.flatten() for p in discriminator.parameters() if p.grad is not None]))
+    assert difference(*gradients) < CLOSE

@@ -76,6 +76,9 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
     attributes = {**public, **state["_parameters"], **state["_buffers"], **absent}
     nested = _nested_settings(module, method)
     _check_attributes(kind, method, callees.attributes_read(function.__code__).difference(nested), attributes)
+    helpers = recognition.helpers_of(function, kind) or {}
+    if not helpers.keys().isdisjoint([*attributes, *state["_modules"]]):
+        raise Unusual(f"one of the methods of {kind.__name__} has the name of an attribute")
     if function in torch_layers.METHODS and not torch_layers.is_usual(attributes):
         raise Unusual(f"one of its {kind.__name__} layers works in place, or has other unusual settings")
     tensors = [name for name, value in attributes.items() if isinstance(value, Tensor)]
@@ -92,4 +95,4 @@ def blueprint_of(module: nn.Module, function: FunctionType, parent: Method | Non
         if obstacle:
             raise Unusual(f"{kind.__name__}: {obstacle}")
     on_twins = torch_layers.ON_TWINS.get(function, function)
-    return Blueprint(method, on_twins, {**settings, **nested}, tensors, children, variant, bool(module))
+    return Blueprint(method, on_twins, {**settings, **nested}, tensors, children, variant, bool(module), helpers)

@@ -122,6 +122,18 @@ def _as_a_fork(function: FunctionType, node: ast.FunctionDef) -> tuple[Method | 
     return (row, "") if line is None else (None, f"{DIFFERS}, and its line {line} does more than connect its layers")
 
 
+@functools.lru_cache(maxsize=256)
+def _only_connects(function: FunctionType, _: CodeType) -> bool:
+    node = definition_of(function)
+    is_plain = node is not None and not node.decorator_list and not function.__closure__
+    return node is not None and is_plain and wiring.first_odd_line(node, function.__globals__) is None
+
+
+def only_connects(helper: FunctionType) -> bool:
+    """For a method that a fork's own `forward` calls. A notebook's autoreload changes its code in place."""
+    return _only_connects(helper, helper.__code__)
+
+
 def _identify(function: FunctionType) -> tuple[Method | None, str, Variant | None]:
     node = definition_of(function)
     method, variant = (None, None) if node is None else look_up(function.__qualname__, node)

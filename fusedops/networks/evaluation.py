@@ -61,9 +61,7 @@ def leaves_for(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(inputs, plan.requires_grad)]
 
 
-def forward(plan: Plan, leaves: list[Tensor], draws: Draws, is_fused: bool, ignores_autocast: bool = False) -> Stage:
-    mode = plan.mode(is_fused, draws)
-    mode = mode._replace(autocast=None) if ignores_autocast else mode
+def forward(plan: Plan, leaves: list[Tensor], mode: modes.Mode) -> Stage:
     with torch.set_grad_enabled(plan.needs_grad), without_autocast(leaves[0]), plan.callees.restored():
         return Stage(leaves, plan.run(leaves, mode), mode)
 
@@ -118,7 +116,7 @@ def measuring(plan: Plan, path: Path) -> ContextManager[None]:
 def evaluate(plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws) -> Gradients:
     """Fused, and from the inputs alone."""
     with measuring(plan, path), torch.no_grad():
-        return backward(plan, forward(plan, leaves_for(plan, inputs), draws, is_fused=True), path, cotangents)
+        return backward(plan, forward(plan, leaves_for(plan, inputs), plan.mode(True, draws)), path, cotangents)
 
 
 def cotangents_like(plan: Plan, inputs: Sequence[Tensor], path: Path) -> list[cuda.Input]:

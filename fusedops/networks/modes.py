@@ -21,6 +21,8 @@ class Mode(NamedTuple):
     needs_grad: bool = False
     rules: Rules = Rules()
     autocast: torch.dtype | None = None
+    # In a fork's trial, each tensor that it has given to a layer, with its version at that time.
+    handed: list[tuple[torch.Tensor, int]] | None = None
 
     def is_arranged(self, dtype: torch.dtype) -> bool:
         """Whether to use the arrangements of weights that are quickest in a forward pass, which have no backward

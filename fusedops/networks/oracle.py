@@ -34,8 +34,9 @@ def _making_room(plan: Plan, path: Path, cotangents: Sequence[Tensor]) -> Contex
 def _at_once(
     plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_exact: bool
 ) -> Gradients:
+    mode = plan.mode(False, draws)._replace(autocast=None if is_exact else plan.autocast)
     with torch.no_grad(), _making_room(plan, path, cotangents):
-        stage = evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws, False, ignores_autocast=is_exact)
+        stage = evaluation.forward(plan, evaluation.leaves_for(plan, inputs), mode)
         return evaluation.backward(plan, stage, path, cotangents)
 
 

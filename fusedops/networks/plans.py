@@ -177,6 +177,12 @@ class Plan:
     def has_fused_step(self) -> bool:
         return not self._verdicts or None in self._verdicts.values()
 
+    def unchain(self) -> None:
+        """For a fork that keeps its layers' results, or uses one twice. Each layer then finishes its own."""
+        assert self.blueprint is not None
+        self.blueprint = self.blueprint._replace(method=self.blueprint.method._replace(is_chain=False))
+        self.pool, self.why_no_graph = None, "it keeps its layers' results, and a graph would hold each of them twice"
+
     def wants_weights(self, level: Level) -> bool:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
 

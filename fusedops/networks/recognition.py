@@ -6,9 +6,10 @@ A run asks about the live modules of each call. `fusedops scan` asks the same ab
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from types import FunctionType
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from torch import nn
 
@@ -57,12 +58,32 @@ def _authors_classes(bases: tuple[type, ...]) -> list[Mapping[str, object]]:
     return [vars(base) for base in bases if base is not object and not base.__module__.startswith("torch.nn.modules.")]
 
 
+def helpers_of(forward: FunctionType, kind: type) -> dict[str, FunctionType] | None:
+    """The class's methods that a fork's own `forward` reaches. None if one does more than connect layers, or if this
+    `forward` is not a fork's."""
+    method = definitions.method_of(forward)
+    if method is None or not method.is_fork:
+        return None
+    classes, helpers = _authors_classes(kind.__mro__), {}
+    names = list(callees.attributes_read(forward.__code__))
+    for name in names:
+        if name not in helpers and any(name in own for own in classes):
+            helper = helpers[name] = inspect.getattr_static(kind, name)
+            if type(helper) is not FunctionType or not definitions.only_connects(helper):
+                return None
+            names += callees.attributes_read(helper.__code__)
+    return helpers
+
+
 def method_of_layer(forward: Any, kind: type) -> Method | None:
     """None also if the class has a property, or the like, where the method reads an attribute."""
     method = _OF_TORCH.get(forward) or torch_layers.METHODS.get(forward) or definitions.method_of(forward)
     if method is None:
         return None
-    read = callees.attributes_read(definitions.unwrapped(forward).__code__)
+    bare = definitions.unwrapped(forward)
+    read = callees.attributes_read(bare.__code__)
+    if helpers_of(bare, kind) is not None:
+        read = frozenset()
     for own in _authors_classes(kind.__mro__):
         if not (read.isdisjoint(own) and _OWN_WAYS.isdisjoint(own)):
             return None
@@ -75,14 +96,17 @@ _ways = operator.attrgetter("forward", "__call__", "__mro__")
 class Recognised:
     """Lets the next call with the same classes skip most of the work, which a layer's call could not afford."""
 
-    def __init__(self, called: callees.Callees, kinds: Sequence[type[nn.Module]]) -> None:
-        self.callees, self._kinds = called, kinds
+    def __init__(self, called: callees.Callees, kinds: Sequence[type[nn.Module]], helpers: Iterable[str]) -> None:
+        self.callees, self._kinds, self._helpers = called, kinds, list(helpers)
         self._attributes = [own for kind in kinds for own in _authors_classes(kind.__mro__)]
         self._seen = self._present()
 
     def _present(self) -> list[object]:
         # While each class has the same bases, these are the live views of the same attributes.
-        return [*map(_ways, self._kinds), *map(tuple, self._attributes), getattr(nn.Conv2d, CONVOLUTION_HELPER)]
+        present = [*map(_ways, self._kinds), *map(tuple, self._attributes), getattr(nn.Conv2d, CONVOLUTION_HELPER)]
+        for name in self._helpers:
+            present += [own.get(name) for own in self._attributes]
+        return present
 
     def still_holds(self) -> bool:
         return self._present() == self._seen and self.callees.are_unchanged()
@@ -98,7 +122,8 @@ def recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> calle
         return earlier.callees
     found = _recognise(function, distinct)
     if not isinstance(found, AsWritten):
-        keep(learned.recognised, (function, distinct), Recognised(found, distinct))
+        helpers = helpers_of(function, distinct[0]) if distinct else None
+        keep(learned.recognised, (function, distinct), Recognised(found, distinct, helpers or ()))
     return found
 
 
@@ -114,7 +139,8 @@ def _recognise(function: FunctionType, kinds: Sequence[type[nn.Module]]) -> call
         return AsWritten(identity.reason, function)
     if kinds and not method_of_layer(function, kinds[0]):
         return AsWritten(f"{kinds[0].__name__} has a property, or a method of its own, for reading its attributes")
-    authors = [function]
+    own_methods = helpers_of(function, kinds[0]) if kinds else None
+    authors = [function, *(own_methods or {}).values()]
     for kind in kinds[1:]:
         forward: Any = kind.forward
         helpers = [getattr(kind, CONVOLUTION_HELPER)] if issubclass(kind, nn.Conv2d) else []

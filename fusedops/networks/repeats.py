@@ -68,7 +68,7 @@ def record_both_passes(plan: Plan, inputs: Sequence[Tensor]) -> None:
     draws, cotangents = Draws(plan.device, generator), evaluation.made_up_cotangents(plan, inputs, path, generator)
     recorder = tapes.Recorder(_with_draws(plan, inputs, draws))
     with recorder.recording(), torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
-        stage = evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws.again(), is_fused=True)
+        stage = evaluation.forward(plan, evaluation.leaves_for(plan, inputs), plan.mode(True, draws.again()))
         recorder.next_part(tensors_in(stage.result), cotangents)
         gradients = evaluation.backward(plan, stage, path, cotangents)
     _keep(plan, recorder, gradients)

@@ -142,7 +142,7 @@ class Replays:
 
         def forward(own: list[Tensor]) -> list[Tensor]:
             inputs, draws = unpacked(own)
-            kept[:] = [evaluation.forward(plan, evaluation.leaves_for(plan, inputs), draws, True)]
+            kept[:] = [evaluation.forward(plan, evaluation.leaves_for(plan, inputs), plan.mode(True, draws))]
             return tensors_in(kept[0].result)
 
         def backward(depth: int, own: list[Tensor]) -> Any:

@@ -137,7 +137,9 @@ class Visit:
     def _forward(self) -> Tensor:
         plan = self._plan
         with evaluation.measuring(plan, ()):
-            self._kept = evaluation.forward(plan, evaluation.leaves_for(plan, self._inputs), self._draws, True)
+            self._kept = evaluation.forward(
+                plan, evaluation.leaves_for(plan, self._inputs), plan.mode(True, self._draws)
+            )
         y, *others = tensors_in(self._kept.result)
         if others:
             raise Unusual(SEVERAL_RESULTS)
@@ -290,7 +292,7 @@ class Visit:
         leaves = list(map(leaf, self._snapshot.old_values(), edges, plan.requires_grad))
         earlier = [leaf(value.clone(), edge, True) for value, edge in zip(cotangents[:-1], edges[len(leaves) :])]
         with evaluation.switches_set(plan, self._repository_switches):
-            made = evaluation.forward(plan, leaves, self._draws.again(), is_fused=False)
+            made = evaluation.forward(plan, leaves, plan.mode(False, self._draws.again()))
         repeat_changes = functools.partial(self._snapshot.repeat_changes, leaves)
         return evaluation.backward(plan, made, path, [*earlier, cotangents[-1]], repeat_changes)
 

@@ -40,15 +40,29 @@ def _fault_in(result: Any, plan: Plan, leaves: list[Tensor]) -> str | None:
 def _try(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
     leaves = evaluation.leaves_for(plan, [tensor.detach().clone() for tensor in inputs])
     draws = Draws(plan.device, torch.Generator(plan.device).manual_seed(0))
-    fault = _fault_in(evaluation.forward(plan, leaves, draws, is_fused=True).result, plan, leaves)
+    handed: list[tuple[Tensor, int]] = []
+    mode = plan.mode(True, draws)._replace(handed=handed)
+    fault = _fault_in(evaluation.forward(plan, leaves, mode).result, plan, leaves)
     if fault:
         return fault
+    if any(tensor._version != version for tensor, version in handed):
+        return "it edits a tensor that a layer's last pass may not yet have read"
     if not all(index in plan.averages or torch.equal(*pair) for index, pair in enumerate(zip(leaves, inputs))):
         return "it changes one of its tensors, or one has a NaN"
     recorder = repeats.tapes.Recorder([*leaves, *draws.tensors])
     with recorder.recording():
-        evaluation.forward(plan, leaves, draws.again(), is_fused=True)
+        evaluation.forward(plan, leaves, plan.mode(True, draws.again()))
     return recorder.obstacle
+
+
+def _fault(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
+    try:
+        with torch.inference_mode(False):  # Its tensors would have no versions.
+            return _try(plan, inputs)
+    except (RandomChoice, Unusual):
+        raise
+    except Exception as error:
+        return f"it does more with its layers than connect them ({error!r:.200})"
 
 
 def obstacle(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
@@ -57,8 +71,9 @@ def obstacle(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
         return "it has a `forward` of its own, whose trial would have had to wait for the GPU"
     slots.make_room(plan.device, Fate.RENEW)
     try:
-        return _try(plan, inputs)
+        if not _fault(plan, inputs):
+            return None
+        plan.unchain()
+        return _fault(plan, inputs)
     except (RandomChoice, Unusual) as reason:
         return str(reason)
-    except Exception as error:  # Such as for arithmetic on a layer's result, whose last pass has not run.
-        return f"it does more with its layers than connect them ({error!r:.200})"

@@ -6,13 +6,14 @@ tensors, such as copies, and the program cannot see that.
 
 from __future__ import annotations
 
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from types import FunctionType, MethodType
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from torch import Tensor
 
 from fusedops.graphs.branch import side_stream_waits_for_main
-from fusedops.networks import log, modes
+from fusedops.graphs.nested import tensors_in
+from fusedops.networks import lazy_tensors, log, modes
 from fusedops.networks.methods import Method
 from fusedops.networks.recognition import CONTAINER, SEQUENCE
 from fusedops.networks.steps import AsWritten, Unusual, finish
@@ -29,6 +30,7 @@ class Blueprint(NamedTuple):
     children: dict[str, Blueprint]
     variant: Variant | None
     is_true: bool  # A layer is, whether or not it has children. An empty list of layers is not.
+    helpers: Mapping[str, FunctionType]  # The other methods that a fork's own `forward` calls.
 
     def variants(self) -> Iterator[Variant]:
         """Its own, and those of all the modules within it."""
@@ -56,13 +58,19 @@ class Twin:
         for name, child in blueprint.children.items():
             attributes[name] = Twin(child, tensors, is_chain, is_in_fork or blueprint.method.is_fork)
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        helper, drawing = self._blueprint.helpers.get(name), self._blueprint.method.drawing
+        if helper is None or drawing is None:
+            raise AttributeError(name)
+        return MethodType(drawing(helper, modes.current().draws), self)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         method, function, mode = self._blueprint.method, self._blueprint.function, modes.current()
-        variant = self._blueprint.variant
+        variant, is_called_by_fork = self._blueprint.variant, self._is_in_fork and self._is_in_chain
+        if is_called_by_fork:
+            arguments, options = lazy_tensors.for_layer((arguments, options))
+            if mode.handed is not None:
+                mode.handed.extend((tensor, tensor._version) for tensor in tensors_in((arguments, options)))
         fitted = (arguments, options) if variant is None else variant.for_step(arguments, options)
         if self._is_in_fork:
             if not fitted:
@@ -78,7 +86,7 @@ class Twin:
                 if not self._is_in_chain:
                     return finish(result)
                 log.note(function, "is fused with its neighbours")
-                return result
+                return lazy_tensors.for_fork(result) if is_called_by_fork else result
             if method.label != SEQUENCE.label:
                 mode.verdicts[function] = result.reason
                 log.note(function, f"runs as written: {result.reason}")

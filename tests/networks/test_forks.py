@@ -48,6 +48,17 @@ def assert_seen_alike(plain, fast, call, calls=sides.CALLS):
         torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-3)
 
 
+def assert_same_gradients(plain, fast):
+    for seed in range(sides.CALLS + 2):  # The last has a tape, if there is no graph.
+        z, seen = latents(plain).requires_grad_(), []
+        for network in (fast, plain):
+            torch.manual_seed(seed)
+            leaves = [z, *(p for p in network.parameters() if p.requires_grad)]
+            gradients = torch.autograd.grad(draw(network, z, random=True).square().mean(), leaves)
+            seen.append([("gradient", gradient) for gradient in gradients])
+        sides.assert_seen_alike(*seen, 1e-3)
+
+
 @each_family
 @pytest.mark.usefixtures("with_graphs", "checked")
 def test_its_calls_are_replayed(edited, home):
@@ -63,14 +74,7 @@ def test_its_calls_are_replayed(edited, home):
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_so_are_its_gradients(edited, home, is_trained):
     plain, fast = (network.requires_grad_(is_trained) for network in edited(CONNECTED[home], home))
-    for seed in range(sides.CALLS):
-        z, seen = latents(plain).requires_grad_(), []
-        for network in (fast, plain):
-            torch.manual_seed(seed)
-            leaves = [z, *(p for p in network.parameters() if p.requires_grad)]
-            gradients = torch.autograd.grad(draw(network, z, random=True).square().mean(), leaves)
-            seen.append([("gradient", gradient) for gradient in gradients])
-        sides.assert_seen_alike(*seen, 1e-3)
+    assert_same_gradients(plain, fast)
     assert outcome_of(fast).is_replayed
     assert families.has_backward_graphs()
 
@@ -94,18 +98,112 @@ def test_it_may_move_its_averages(edited):
     assert isinstance(outcome_of(fast), Plan)
 
 
+def with_method(body, heading="def helper(self, x)"):
+    return {RESULT: f"return self.helper(image), None\n\n    {heading}:\n        {body}"}
+
+
+NEXT = "\n            "
+# These let most layers share a pass with their neighbours.
+COMPUTING = {
+    "arithmetic on features": {
+        LAYER: f"{LAYER}{NEXT}x = 1 + x * (1 - latents[:, 0, :1, None, None]) if index == 1 else x"
+    },
+    "torch's functions": {LAYER: f"{LAYER}{NEXT}x = torch.cat([x[:, 8:], torch.add(x, other=x)[:, :8]], 1)"},
+    "a comparison": {RESULT: "return image * (image != image.clamp(-1, 1)), None"},
+    "features that are used after a look": {LAYER: f"y = x.mean(){NEXT}{LAYER}{NEXT}x = x - y"},
+    "an inner function": {
+        LAYER: f"def mix(y, k=2):{NEXT}    return y.type_as(latents) / k if index == 2 else y{NEXT}x = mix({LAYER[4:]})"
+    },
+    "features that are kept and not returned": {
+        "x, image, to_rgbs = ": "kept = {}\n        x, image, to_rgbs = ",
+        LAYER: f"{LAYER}{NEXT}kept['x{{}}'.format(index)] = x",
+    },
+    "methods": with_method("return self.twice(x)\n\n    def twice(self, x):\n        return 2 * x"),
+}
+# In these each layer must finish its own result.
+KEEPING = {
+    "features used twice": {LAYER: f"conv(x, latents[:, 0], noise=noise[index]){NEXT}{LAYER}"},
+    "features that are used after the next layer": {
+        LAYER: f"y = x{NEXT}{LAYER}{NEXT}x = x - y.mean() if index == 2 else x"
+    },
+    "an edit of what toRGB has been given": {
+        "image = to_rgbs[index // 2](x, latents[:, index + 1], image)": (
+            f"y = x * 2{NEXT}    image = to_rgbs[index // 2](y, latents[:, index + 1], image){NEXT}    y += 1"
+        )
+    },
+}
+
+
+@pytest.mark.usefixtures("with_graphs")
+@pytest.mark.parametrize("checks", "01")
+@pytest.mark.parametrize("name", [*COMPUTING, *KEEPING])
+def test_it_may_compute_with_features(edited, monkeypatch, name, checks):
+    monkeypatch.setenv("FUSEDOPS_CHECKS", checks)
+    plain, fast = edited({**COMPUTING, **KEEPING}[name])
+    with torch.inference_mode():
+        assert_seen_alike(plain, fast, lambda network, z: network([z]), calls=6)
+    assert not outcome_of(fast).declined
+    assert (outcome_of(fast).is_replayed, bool(outcome_of(fast).tape)) == (name in COMPUTING, name in KEEPING)
+
+
+@pytest.mark.usefixtures("with_graphs", "checked")
+@pytest.mark.parametrize("name", [*COMPUTING, *list(KEEPING)[:2]])
+def test_and_have_their_gradients(edited, name):
+    plain, fast = (network.requires_grad_() for network in edited({**COMPUTING, **KEEPING}[name]))
+    assert_same_gradients(plain, fast)
+    assert outcome_of(fast).needs_grad
+
+
+def test_it_may_return_all_its_features(edited):
+    edits = {"x, image, to_rgbs = ": "kept = []\n        x, image, to_rgbs = ", RESULT: "return image, kept"}
+    plain, fast = edited({**edits, LAYER: f"{LAYER}{NEXT}kept.extend([x])"})
+    assert_seen_alike(plain, fast, lambda network, z: network([z]))
+    assert outcome_of(fast).tape
+
+
+def test_it_may_tell_a_list_from_a_tuple(edited):
+    plain, fast = edited(
+        {RESULT: "return image * (2 if type(styles) == list else 3), isinstance(styles, (dict, tuple))"}
+    )
+    assert_seen_alike(plain, fast, lambda network, z: [network([z]), network((z,))])
+    assert isinstance(outcome_of(fast), Plan)
+
+
+@pytest.mark.usefixtures("with_graphs")
+@pytest.mark.parametrize("where", ["class", "code", "instance", "subclass"])
+def test_a_method_that_is_replaced_later(edited, monkeypatch, where):
+    plain, fast = edited(COMPUTING["methods"])
+    assert_seen_alike(plain, fast, draw)
+
+    def thrice(self, x):
+        return 3 * x
+
+    if where == "class":
+        type(plain).twice = thrice
+    elif where == "code":
+        type(plain).twice.__code__ = thrice.__code__
+    for network in (plain, fast):
+        if where == "instance":
+            network.twice = lambda x: 3 * x
+        elif where == "subclass":
+            network.__class__ = type("Sub", (type(network),), {"twice": thrice})
+    assert_seen_alike(plain, fast, draw)
+
+
 FAILING_TRIALS = {
-    "arithmetic on features": ({LAYER: f"{LAYER} * 2"}, "does more with its layers"),
-    "features used twice": ({LAYER: f"conv(x, latents[:, 0], noise=noise[index])\n            {LAYER}"}, "does more"),
-    "a list of features": ({RESULT: "return image, [x]"}, "not made of tensors"),
     "a view of an argument": ({RESULT: "return image, styles[0][:, :2]"}, "shares its memory"),
     "a value": ({RESULT: "return image, 1 if styles[0][0, 0] > 0 else 2"}, "_local_scalar_dense"),
     "a random choice": ({RESULT: "return image * random.randint(1, 9), None"}, "it calls random.randint"),
     "a layer's own option": ({**WITH_DELTA, LAYER: f"{LAYER[:-1]}, delta=0.5)"}, "an option that no known version"),
-    "a method": (
-        {RESULT: "return self.doubled(image), None\n\n    def doubled(self, x):\n        return 2 * x"},
-        "has a property",
+    "a mask": ({RESULT: "return image[image > 0], None"}, "index"),
+    "a dict": ({RESULT: "return {'image': image}"}, "not made of tensors"),
+    "a setting that a twin lacks": (
+        {START: f"self.gains = {{1: 2}}\n        {START}", RESULT: "return image * getattr(self, 'gains')[1], None"},
+        "does more with its layers",
     ),
+    "a method that does more": (with_method("self.latest = x\n        return 2 * x"), "has a property"),
+    "a method that chooses": (with_method("return x * random.randint(1, 9)"), "it calls random.randint"),
+    "a static method": (with_method("return 2 * x", "@staticmethod\n    def helper(x)"), "has a property"),
     "a dict of layers": (
         {
             START: f"self.extra = nn.ModuleDict(dict(norm=PixelNorm()))\n        {START}",
@@ -194,7 +292,20 @@ def test_explain_names_the_line_that_does_more(edited, capsys, tmp_path):
         "x = len(x)",
         "x = torch.randn(3)",
         "x = torch.cat([x, torch.rand_like(x)])",
-        "x = isinstance(x, list)",
+        "x = isinstance(x, int)",
+        "x = isinstance(x, type(z))",
+        "x = type(x) == type(z)",
+        "x = type(x)(3)",
+        "x = torch.add(x, 1, out=z)",
+        "x = F.dropout(x)",
+        "y = [x]; y[0][0] = 1",
+        "y = [x]; y[0] += 1",
+        "y = x.float(); y[0] = 1",
+        "self = x",
+        "def f(self): self.mul_(2)",
+        "def f(y=[]): pass",
+        "def f(): print(x)",
+        "y = [SCALE for SCALE in x]; x = x * SCALE",
         "print(x)",
         "global count",
         "del x[0]",
@@ -213,6 +324,8 @@ def test_syntax_that_may_do_more(statement):
     [
         "y = [i for i in range(2)]; i = 1; i += 2",
         "y = []; y.append(x)",
+        "y = {}; y['x'] = x",
+        "y = 2 * x - 1; y += 2",
         "i, y = 0, x.float(); i += self.step",
     ],
 )

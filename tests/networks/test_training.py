@@ -290,8 +290,8 @@ def test_a_backward_pass_can_be_taken_again_after_an_interrupt_and_an_edit(gans,
             (y,) = torch.autograd.grad(y, reals, torch.ones_like(y), create_graph=True)
         incoming = torch.ones_like(y)
         if discriminator is fast[1]:
-            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(convolution, "_weights_gradient", mock.Mock(side_effect=KeyboardInterrupt))
+            interrupting = mock.patch.object(convolution, "_weights_gradient", side_effect=KeyboardInterrupt)
+            with interrupting, pytest.raises(KeyboardInterrupt):
                 y.backward(incoming, retain_graph=retains)
         for weight in discriminator.parameters():
             weight.data.mul_(1.5)

@@ -15,7 +15,7 @@ from fusedops.networks import digests
 
 _MOST_STATEMENTS = 5000  # Over all paths. The known layers have under a tenth of that.
 _LONGEST_VALUE = 10_000  # Characters. Each `x = x * x` doubles them.
-_METADATA = {"shape", "ndim", "dtype"}
+_METADATA = {"shape", "ndim", "dtype", "float16", "float32"}
 _CONSTANTS = ("Constant", "Num", "Str", "Bytes", "NameConstant")
 # Where `view` works it gives what `reshape` does, and where it does not, the first check meets the author's error.
 _SYNONYMS = {"view": "reshape"}
@@ -78,6 +78,14 @@ def _is_about_shapes(statement: ast.stmt) -> bool:
     items = [node.value for node in nodes if isinstance(node, ast.Subscript)]
     reads_metadata = attributes <= _METADATA and all(isinstance(item, ast.Attribute) for item in items)
     return reads_metadata and all(map(_is_harmless, nodes))
+
+
+def _only_defines(definition: ast.ClassDef) -> bool:
+    """Whether making the class runs none of the author's code."""
+    methods = [node for node in definition.body if isinstance(node, ast.FunctionDef)]
+    has_calls = definition.bases or definition.keywords or any(node.decorator_list for node in (definition, *methods))
+    evaluated = [node for method in methods for node in ast.walk(method.args) if isinstance(node, ast.Call)]
+    return not (has_calls or evaluated) and methods == definition.body
 
 
 def _is_module(text: str) -> bool:
@@ -178,7 +186,9 @@ class _Path:
     def _call(self, node: ast.Call) -> _Value:
         function = self.value(node.func).text
         given: dict[int | str, _Value] = dict(enumerate(map(self.value, node.args)))
-        given.update({str(keyword.arg): self.value(keyword.value) for keyword in node.keywords})
+        if sum(keyword.arg is None for keyword in node.keywords) > 1:
+            raise Unsupported
+        given.update({keyword.arg or "**": self.value(keyword.value) for keyword in node.keywords})
         owner, _, child = function.partition(".")
         if owner == "self" and child.isidentifier():
             self.passed.update(Passed(child, place, each.is_extra, each.constant) for place, each in given.items())
@@ -209,6 +219,8 @@ class _Path:
             self.assign(statement.target, self.value(statement.value))
         elif isinstance(statement, ast.Expr):
             self.value(statement.value)
+        elif isinstance(statement, ast.ClassDef) and _only_defines(statement):
+            self.names[statement.name] = _Value(f"class {digests.digest(statement)}")
         elif not isinstance(statement, ast.Pass):
             raise Unsupported
 
@@ -260,7 +272,7 @@ def of(
     `is_float32`, of one whose tensors all have that dtype."""
     arguments = definition.args
     names = [parameter.arg for parameter in arguments.args]
-    has_others = any(getattr(arguments, kind, None) for kind in ("vararg", "kwarg", "kwonlyargs", "posonlyargs"))
+    has_others = any(getattr(arguments, kind, None) for kind in ("vararg", "kwonlyargs", "posonlyargs"))
     if has_others or names[:1] != ["self"] or len(names) < 2:
         raise Unsupported
     # Known methods give a layer its input by position, so that parameter's name does not matter.
@@ -268,6 +280,9 @@ def of(
     values.update({name: _constant(default, is_extra=True) for name, default in extras.items()})
     defaults = dict(zip(reversed(names), map(digests.digest, reversed(arguments.defaults))))
     heading = [(values[name].text, defaults.get(name)) for name in names if name not in extras]
+    if arguments.kwarg:
+        values[arguments.kwarg.arg] = _Value("the other options")
+        heading.append(("**", None))
     path = _Path(values, {f"self.{name}": value for name, value in flags.items()}, set())
     path.is_float32 = is_float32
     body = _Reader().rest(path, definition.body)

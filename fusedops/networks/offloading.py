@@ -34,7 +34,7 @@ def _contents(tensor: Tensor) -> Hashable:
 
 class _Kept:
     def __init__(self, tensor: Tensor) -> None:
-        # The repair of conv2d_gradfix refers weakly to a filter, and to a grouped convolution's view of its input. Any
+        # dropin/repairs/convolution.py refers weakly to a filter, and to a grouped convolution's view of its input. Any
         # other tensor may be the result of the node that saves it, and the two would keep each other alive.
         is_referred_to = tensor._base is not None or not _is_feature_map(tensor)
         self.tensor = tensor if is_referred_to else tensor.detach()

@@ -70,7 +70,8 @@ def readings(definition: ast.FunctionDef, words: Sequence[str], keeps_dtype: boo
         if name not in words and normal_forms.is_constant(default)
     }
     # A signature has no private attribute, so a change of one would go unseen.
-    names = sorted(name for name in set(normal_forms.flags_of(definition)) - set(words) if not name.startswith("_"))
+    tested = set(normal_forms.flags_of(definition)) - (set(words) - set(parameters))
+    names = sorted(name for name in tested if not name.startswith("_"))
     for values in itertools.product((None, True, False), repeat=min(len(names), _MOST_FLAGS)):
         flags = {name: value for name, value in zip(names, values) if value is not None}
         with contextlib.suppress(normal_forms.Unsupported):

@@ -10,8 +10,10 @@ import fusedops
 from fusedops import _compat
 from fusedops.networks import repeats, wiring
 from fusedops.networks.families.rosinality import plain as rosinality
+from fusedops.networks.families.rosinality import plain_styleclip
 from fusedops.networks.families.stylegan2 import plain as stylegan2
 from fusedops.networks.families.stylegan3 import plain as stylegan3
+from fusedops.networks.families.stylegan3 import plain_xl
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
 from tests.networks import families, sides
@@ -159,6 +161,39 @@ def test_it_may_return_all_its_features(edited):
     plain, fast = edited({**edits, LAYER: f"{LAYER}{NEXT}kept.extend([x])"})
     assert_seen_alike(plain, fast, lambda network, z: network([z]))
     assert outcome_of(fast).tape
+
+
+def as_in_styleclip(network):
+    for module in network.modules():
+        module.__class__ = getattr(plain_styleclip, type(module).__name__, type(module))
+    return network
+
+
+@pytest.mark.usefixtures("with_graphs", "checked")
+def test_layers_that_return_their_styles(edited):
+    to_rgb = "image = to_rgbs[index // 2]"
+    edits = {LAYER: f"x, seen{LAYER[1:]}", to_rgb: f"image, rgb{to_rgb[5:]}", RESULT: "return image, seen, rgb"}
+    plain, fast = edited({**edits, "x, image, to_rgbs = ": "seen = rgb = None\n        x, image, to_rgbs = "})
+    plain, fast = as_in_styleclip(plain), fusedops.accelerate(as_in_styleclip(fast))
+    assert_seen_alike(plain, fast, lambda network, z: network([z]), calls=6)
+    assert outcome_of(fast).is_replayed
+    assert not outcome_of(fast).declined
+    x = torch.randn(2, 24, 4, 4).to(latents(plain))
+    assert_seen_alike(plain, fast, lambda network, z: [network.conv1.conv(x, z), network.conv1(x.transpose(2, 3), z)])
+    assert not learned.outcomes[fast.conv1.conv].declined
+    assert learned.outcomes[fast.conv1].declined
+
+
+@pytest.mark.usefixtures("with_graphs", "checked")
+def test_an_input_that_is_made_contiguous(edited):
+    plain, fast = edited({}, stylegan3)
+    for network in (plain, fast):
+        network.synthesis.input.__class__ = plain_xl.SynthesisInput
+    fusedops.accelerate(fast)
+    assert_seen_alike(plain, fast, draw)
+    assert not outcome_of(fast).declined
+    z = latents(plain)
+    assert fast.synthesis.input(z[:, : fast.synthesis.w_dim]).is_contiguous()
 
 
 def test_it_may_tell_a_list_from_a_tuple(edited):

@@ -40,13 +40,15 @@ def test_a_step_has_a_plain_version_and_takes_the_arguments_of_every_version(nam
     for version in versions.recorded():
         if version.family == name and version.digest in row.versions:
             theirs = version.parameters.split(",")
+            while row.spellings and len(theirs) > len(ours) and theirs[-1] not in row.spellings.words:
+                theirs.pop()  # A call that uses an option of the version's own does not reach the step.
             assert ours[1 : len(theirs)] == theirs[1:]
 
 
 @pytest.mark.parametrize(("name", "row"), [each for each in ROWS if each[1].spellings], ids=lambda value: value[0][:40])
 def test_the_normal_forms_are_those_of_the_versions(name, row):
-    real = {each.normal_form for each in versions.recorded() if (each.family, each.name) == (name, row.name)}
-    plain = {form for method, _, _, form in plain_versions(name) if method == row.name}
+    real = {each.normal_form for each in versions.recorded() if each.digest in row.versions}
+    plain = {form for _, digest, _, form in plain_versions(name) if digest in row.versions}
     assert set(row.spellings.normal_forms) == real | plain
 
 

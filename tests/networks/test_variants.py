@@ -2,14 +2,14 @@
 
 import ast
 import copy
-import importlib.util
-import inspect
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 
-from fusedops.networks import catalogue, definitions, normal_forms, variants
+from fusedops.networks import catalogue, definitions, families, normal_forms, variants
+from fusedops.networks.digests import digest
 from fusedops.networks.families.stylegan2 import plain as stylegan2
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
@@ -19,6 +19,7 @@ CONVOLUTION = "def forward(self, input: Tensor, style: Tensor) -> Tensor:"
 LAYER = "def forward(self, input: Tensor, style: Tensor, noise: Tensor | None = None) -> Tensor:"
 WEIGHTS = "weights = ops.modulated(self.weight * self.scale, self.modulation(style), self.demodulate)"
 NOISE = "def forward(self, image: Tensor, noise: Tensor | None = None) -> Tensor:"
+WHOLE_LAYER = "y: Tensor = self.activate(self.noise(self.conv(input, style), noise))"
 WITH_DELTA = {
     CONVOLUTION: "def forward(self, input, style, delta=None):",
     WEIGHTS: """weight = self.weight
@@ -46,7 +47,7 @@ HARMLESS = {
     "an option by keyword": {**WITH_DELTA, "style, delta), noise)": "style, delta=delta), noise)"},
     "a flag": WITH_FLAG,
     "an optional layer": {
-        "y: Tensor = self.activate(self.noise(self.conv(input, style), noise))": """y = self.conv(input, style)
+        WHOLE_LAYER: """y = self.conv(input, style)
         if self.activate:
             y = self.activate(self.noise(y, noise))"""
     },
@@ -133,6 +134,34 @@ def test_an_option_that_a_network_passes_on(edited):
         draw(fast, latents(fast), given=1)
 
 
+def test_a_block_with_an_option_and_a_flag_of_its_own(edited):
+    edits = {
+        "update_emas: bool = False,\n        **options": "update_emas=False, gain=None, **options",
+        "self.num_conv, self.num_torgb = ": "self.square = True\n        self.num_conv, self.num_torgb = ",
+        "        return y, img": """        if self.square:
+            assert y.shape[2] == y.shape[3] and y.dtype in (torch.float16, torch.float32)
+        return y if gain is None else y * gain, img""",
+    }
+    plain, fast = edited(edits, stylegan2)
+    assert_same_images(plain, fast)
+    assert is_fused(fast.synthesis)
+    assert_same_images(plain, fast, gain=0.5)
+    assert "it is given `gain`" in learned.outcomes[fast.synthesis].reason
+
+
+def test_an_optional_layer_with_the_name_of_a_parameter(edited):
+    body = """y = self.conv(input, style)
+        if self.noise:
+            y = self.noise(y, noise)
+        y = self.activate(y)"""
+    plain, fast = edited({WHOLE_LAYER: body})
+    assert_same_images(plain, fast)
+    assert is_fused(fast)
+    for network in (plain, fast):
+        network.conv1.noise = None
+    assert_same_images(plain, fast)
+
+
 def test_a_flag_that_is_set_later(edited):
     plain, fast = edited(WITH_FLAG)
     for mute in (False, True, torch.ones(()), 0):
@@ -148,9 +177,7 @@ def test_a_flag_that_is_set_later(edited):
         {**WITH_DELTA, "noise=None, delta=None": "noise=None, delta=0.5"},
         {
             LAYER: "def forward(self, input, style, noise=None, level=1):",
-            "y: Tensor = self.activate(self.noise(self.conv(input, style), noise))": (
-                "y = self.activate(self.noise(self.conv(input, style), noise), level)"
-            ),
+            WHOLE_LAYER: ("y = self.activate(self.noise(self.conv(input, style), noise), level)"),
             "def forward(self, input: Tensor) -> Tensor:\n        return fused_leaky_relu(input,": (
                 "def forward(self, input, level=0):\n        if level:\n            return input\n"
                 "        return fused_leaky_relu(input,"
@@ -231,10 +258,9 @@ def mutants(definition):
 
 @pytest.mark.parametrize("row", catalogue.load().with_spellings, ids=lambda row: row.label)
 def test_no_mutant_of_a_plain_layer_is_known(row):
-    family, name = row.label.split(".")
-    tree = ast.parse(inspect.getsource(importlib.import_module(f"fusedops.networks.families.{family}.plain")))
-    kind = next(node for node in tree.body if getattr(node, "name", "") == name)
-    definition = next(node for node in kind.body if getattr(node, "name", "") == "forward")
+    files = (Path(families.__file__).parent / row.label.split(".")[0]).glob("plain*.py")
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
+    definition = next(node for node in nodes if isinstance(node, ast.FunctionDef) and digest(node) in row.versions)
     assert definitions.look_up(row.name, definition)[0] is row
     found = [(mutant, definitions.look_up(row.name, mutant)[0]) for mutant in mutants(definition)]
     assert len(found) > 5
@@ -265,6 +291,15 @@ def form(body):
         ("x = x * x; " * 60 + "return x", "return x", None),
         ("assert x[0] > 0; return x", "return x", None),
         ("self.last = x; return x", "return x", None),
+        ("class A:\n        def f(self): pass\n    return x", "return x", True),
+        (
+            "class A:\n        def f(self): pass\n    return A",
+            "class A:\n        def g(self): pass\n    return A",
+            False,
+        ),
+        ("class A:\n        x.mul_(2)\n    return x", "return x", None),
+        ("class A:\n        def f(self, y=x.mul_(2)): pass\n    return x", "return x", None),
+        ("return f(**x, **y)", "return f(**y)", None),
         ("x += 1; return x", "return x + 1", None),
         ("return [f(t) for t in x]", "return x", None),
         ("\n    ".join([*(f"if x.a{n}: f()" for n in range(14)), "return x"]), "return x", None),
@@ -281,4 +316,4 @@ def test_what_a_normal_form_keeps(one, other, same):
 
 def test_a_method_with_other_kinds_of_parameters_has_no_normal_form():
     with pytest.raises(normal_forms.Unsupported):
-        normal_forms.of(ast.parse("def forward(self, x, **others): return x").body[0], {}, {})
+        normal_forms.of(ast.parse("def forward(self, x, *others): return x").body[0], {}, {})

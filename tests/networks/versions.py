@@ -1,11 +1,10 @@
 """Reads versions.txt, which says what the repositories' methods are. tests/upstream holds it to their checkouts."""
 
 import ast
-import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from fusedops.networks import catalogue, normal_forms
+from fusedops.networks import catalogue, variants
 from fusedops.networks.digests import digest
 
 
@@ -24,10 +23,9 @@ def recorded():
 
 
 def _normal_form(name, definition):
-    with contextlib.suppress(normal_forms.Unsupported):
-        if name in {row.name for row in catalogue.load().with_spellings}:
-            return normal_forms.of(definition, {}, {}).digest
-    return ""
+    """Of a call that leaves a version's own options alone."""
+    words = [word for row in catalogue.load().with_spellings if row.name == name for word in ("", *row.spellings.words)]
+    return next((variant.form.digest for variant in variants.readings(definition, words) if words), "")
 
 
 def within(tree):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
 from fusedops.ops.styled_act import ToRgb
+
+Result = TypeVar("Result")
 
 
 def fully_connected(self: Twin, input: Tensor) -> Tensor | AsWritten:
@@ -98,6 +100,29 @@ def to_rgb(
     weight, styles = conv.weight[0].flatten(1), on_side_stream(lambda: _styles(conv, input, style))
     upsampled = None if skip is None else self.upsample(finish(skip))
     return Image(flow.features(input), ToRgb(weight, styles, conv.scale, self.bias.view(-1), None, upsampled))
+
+
+def _with_styles(result: Result | AsWritten, conv: Twin, style: Tensor) -> tuple[Result, Tensor] | AsWritten:
+    """For StyleCLIP's layers. Their few styles are quicker to compute again than to pass out of a step."""
+    if isinstance(result, AsWritten):
+        return result
+    return result, conv.modulation(style).reshape(-1, 1, conv.weight.shape[2], 1, 1)
+
+
+def convolution_with_styles(self: Twin, input: Tensor, style: Tensor) -> tuple[Tensor, Tensor] | AsWritten:
+    return _with_styles(convolution(self, input, style), self, style)
+
+
+def layer_with_styles(
+    self: Twin, input: Features | Tensor, style: Tensor, noise: Tensor | None = None
+) -> tuple[Features, Tensor] | AsWritten:
+    return _with_styles(layer(self, input, style, noise), self.conv, style)
+
+
+def to_rgb_with_styles(
+    self: Twin, input: Features | Tensor, style: Tensor, skip: Image | Tensor | None = None
+) -> tuple[Image, Tensor] | AsWritten:
+    return _with_styles(to_rgb(self, input, style, skip), self.conv, style)
 
 
 def drawing_noise(inject: Callable[..., Tensor], draws: Draws) -> Callable[..., Tensor]:

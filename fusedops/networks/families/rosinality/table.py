@@ -6,16 +6,19 @@ import functools
 
 from fusedops.networks.families.rosinality import discriminator, generator, reading
 from fusedops.networks.families.shared import dense, gradfix
-from fusedops.networks.methods import PLAIN, Family, Method, Pool, Spellings, Unshaped
+from fusedops.networks.methods import PLAIN, Family, Method, Pool, Shape, Spellings, Unshaped
 
 _spellings = functools.partial(Spellings, keeps_dtype=True)
+_CONVOLUTION_FLAGS = "demodulate", "downsample", "fused", "upsample"
+_CONVOLUTION: dict[str, Shape] = {"weight": (1, "out_channel", "in_channel", "kernel_size", "kernel_size")}
+_TO_RGB: dict[str, Shape] = {"bias": (1, "planes", 1, 1)}
 
 METHODS = [
     Method(
         "EqualLinear.forward",
-        {"64ce198cfb0f89a2": "stylegan2-pytorch", "554491775fd4d664": PLAIN},
+        {"64ce198cfb0f89a2": "stylegan2-pytorch", "af0e0652d919b1e3": "SemanticStyleGAN", "554491775fd4d664": PLAIN},
         generator.fully_connected,
-        spellings=_spellings(("activation",), ("4fd9238e9f88f7f0", "a5a9b96058337ea7")),
+        spellings=_spellings(("activation",), ("4fd9238e9f88f7f0", "e8acdf3b54609ed7", "a5a9b96058337ea7")),
         tensors=dense.TENSORS,
     ),
     Method(
@@ -39,13 +42,18 @@ METHODS = [
     ),
     Method(
         "ModulatedConv2d.forward",
-        {"3f41701f6718ef6b": "stylegan2-pytorch", "f717140ec60783b7": "pixel2style2pixel", "84dba466ef81c31f": PLAIN},
+        {
+            "3f41701f6718ef6b": "stylegan2-pytorch",
+            "f717140ec60783b7": "pixel2style2pixel",
+            "4c44cc47b713f2b2": "SemanticStyleGAN",
+            "84dba466ef81c31f": PLAIN,
+        },
         generator.convolution,
         spellings=_spellings(
-            ("demodulate", "downsample", "fused", "upsample"),
-            ("7b71a951f73c5b4c", "c6a13b6d6bf4a9c0", "624a41aa94f76d91"),
+            _CONVOLUTION_FLAGS,
+            ("7b71a951f73c5b4c", "c6a13b6d6bf4a9c0", "eb1c6a6cd6b6a6b9", "624a41aa94f76d91"),
         ),
-        tensors={"weight": (1, "out_channel", "in_channel", "kernel_size", "kernel_size")},
+        tensors=_CONVOLUTION,
         is_entry=True,
     ),
     Method(
@@ -61,7 +69,32 @@ METHODS = [
         {"7e925925eaaef59f": "stylegan2-pytorch", "5e89839cfa74435f": PLAIN},
         generator.to_rgb,
         spellings=_spellings(("skip",), ("0516ae8804ce9827", "d56fe736e8fe14f8")),
-        tensors={"bias": (1, "planes", 1, 1)},
+        tensors=_TO_RGB,
+        is_entry=True,
+    ),
+    # StyleCLIP's versions of those three also return their styles.
+    Method(
+        "ModulatedConv2d.forward",
+        {"37736ac89e2d09c9": "StyleCLIP", "72427606187896c9": PLAIN},
+        generator.convolution_with_styles,
+        spellings=_spellings(_CONVOLUTION_FLAGS, ("649256359e0fa330", "fed8fb6d7547c0e7")),
+        tensors=_CONVOLUTION,
+        is_entry=True,
+    ),
+    Method(
+        "StyledConv.forward",
+        {"e8da0a3f42bf093b": "StyleCLIP", "c8e3ea5cda599646": PLAIN},
+        generator.layer_with_styles,
+        spellings=_spellings(("noise",), ("93d6c20abd3bd371", "af7bc00d9f5716fc")),
+        tensors={},
+        is_entry=True,
+    ),
+    Method(
+        "ToRGB.forward",
+        {"68a3b664c859fcd5": "StyleCLIP", "0f6d1d3e2dcbda55": PLAIN},
+        generator.to_rgb_with_styles,
+        spellings=_spellings(("skip",), ("8fdce8124eb064be", "bf77d9b30b464b46")),
+        tensors=_TO_RGB,
         is_entry=True,
     ),
     Method(
@@ -136,7 +169,11 @@ METHODS = [
         "upfirdn2d_native",
         {"346a39787431ffc3": "stylegan2-pytorch", "2018cc3ecee6106b": "StyleGAN-Human", "82a9e667b0af35db": "VToonify"},
     ),
-    Method("ConstantInput.forward", {"4aaa6e8df08d016d": "stylegan2-pytorch", "498682366fb2ff09": PLAIN}),
+    Method(
+        "ConstantInput.forward",
+        {"4aaa6e8df08d016d": "stylegan2-pytorch", "498682366fb2ff09": PLAIN},
+        spellings=_spellings((), ("f01780ce3985832e", "99b92b51069d97a7")),
+    ),
     Method("PixelNorm.forward", {"77907151666c55d9": "stylegan2-pytorch", "81ba183b6a773010": PLAIN}),
     Method(
         "Upsample.forward",

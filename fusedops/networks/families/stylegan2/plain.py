@@ -211,18 +211,20 @@ class SynthesisBlock(nn.Module):
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
         dtype = ops.dtype_for(ws, self.use_fp16 and not force_fp32)
-        options["fused_modconv"] = self.fused_modconv_default if fused_modconv is None else fused_modconv
+        is_fused = self.fused_modconv_default if fused_modconv is None else fused_modconv
         if x is None or not self.in_channels:
-            y = self.conv1(torch.stack([self.const.to(dtype)] * len(ws)), ws[:, 0], **options)
-        elif self.architecture == "resnet":
-            y = self.conv1(self.conv0(x.to(dtype), ws[:, 0], **options), ws[:, 1], gain=_HALF_POWER, **options)
-            y = y + self.skip(x.to(dtype), gain=_HALF_POWER)
+            y = self.conv1(torch.stack([self.const.to(dtype)] * len(ws)), ws[:, 0], fused_modconv=is_fused, **options)
         else:
-            y = self.conv1(self.conv0(x.to(dtype), ws[:, 0], **options), ws[:, 1], **options)
+            y = self.conv0(x.to(dtype), ws[:, 0], fused_modconv=is_fused, **options)
+            if self.architecture == "resnet":
+                y = self.conv1(y, ws[:, 1], fused_modconv=is_fused, gain=_HALF_POWER, **options)
+                y = y + self.skip(x.to(dtype), gain=_HALF_POWER)
+            else:
+                y = self.conv1(y, ws[:, 1], fused_modconv=is_fused, **options)
         if img is not None:
             img = ops.upsample2d(img, self.resample_filter)
         if self.num_torgb:
-            rgb = self.torgb(y, ws[:, -1], options["fused_modconv"]).float()
+            rgb = self.torgb(y, ws[:, -1], is_fused).float()
             img = rgb if img is None else img + rgb
         return y, img
 

@@ -165,3 +165,8 @@ def fourier_features(self: Twin, w: Tensor, t: Tensor | None = None) -> Tensor |
     amplitudes = (1 - excess).clamp(0, 1) / math.sqrt(self.channels)
     result: Tensor = (x * amplitudes[:, None, None]) @ self.weight.t()
     return result.permute(0, 3, 1, 2)
+
+
+def contiguous_fourier_features(self: Twin, w: Tensor) -> Tensor | AsWritten:
+    features = fourier_features(self, w)
+    return features if isinstance(features, AsWritten) else features.contiguous()

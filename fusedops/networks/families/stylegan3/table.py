@@ -5,7 +5,14 @@ from __future__ import annotations
 from fusedops.networks.families.shared import gradfix
 from fusedops.networks.families.stylegan2.table import mapping_averages, uses_float16
 from fusedops.networks.families.stylegan3 import generator
-from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Spellings, Unshaped
+from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Shape, Spellings, Unshaped
+
+_INPUT: dict[str, Shape] = {
+    "weight": ("outputs", "channels"),
+    "transform": (3, 3),
+    "freqs": ("channels", 2),
+    "phases": ("channels",),
+}
 
 
 def _magnitudes(arguments: Arguments) -> tuple[str, ...]:
@@ -30,12 +37,14 @@ METHODS = [
         "SynthesisInput.forward",
         {"b811415de7b240fc": "stylegan3", "304c3b6ea9d259f3": "stylegan3-editing", "df07fbb67bb6e0bf": PLAIN},
         generator.fourier_features,
-        tensors={
-            "weight": ("outputs", "channels"),
-            "transform": (3, 3),
-            "freqs": ("channels", 2),
-            "phases": ("channels",),
-        },
+        tensors=_INPUT,
+        is_entry=True,
+    ),
+    Method(
+        "SynthesisInput.forward",
+        {"abd5ca327bdb2399": "stylegan-xl", "1f5b3a1410ebdeb6": "stylegan-xl", "a868467e017f863b": PLAIN},
+        generator.contiguous_fourier_features,
+        tensors=_INPUT,
         is_entry=True,
     ),
     Method(

@@ -18,7 +18,18 @@ from torch import Tensor, nn
 from fusedops._compat import is_dynamo_tracing
 from fusedops.graphs import slots
 from fusedops.graphs.nested import tensors_in
-from fusedops.networks import calls, catalogue, definitions, explaining, log, modes, plans, recognition, surroundings
+from fusedops.networks import (
+    calls,
+    catalogue,
+    definitions,
+    echoes,
+    explaining,
+    log,
+    modes,
+    plans,
+    recognition,
+    surroundings,
+)
 from fusedops.networks.methods import Method
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
@@ -127,7 +138,7 @@ class _Entry:
             result = calls.run(plan, inputs)
         if not isinstance(result, AsWritten):
             self._note(arguments, plan)
-        return result
+        return echoes.put_back(result, inputs) if self._method.is_fork else result
 
     def _accelerated(self, *arguments: Any, **options: Any) -> Any:
         result = self._planned(arguments, options)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fusedops import _compat
 from fusedops.graphs.keys import is_opaque
 from fusedops.graphs.nested import mapped, refilled, tensors_in
-from fusedops.networks import definitions, modes, recognition, signatures, steps
+from fusedops.networks import definitions, echoes, modes, recognition, signatures, steps
 from fusedops.networks.blueprints import blueprint_of
 from fusedops.networks.draws import Draw, Draws
 from fusedops.networks.methods import Arguments, Pool
@@ -191,11 +191,15 @@ class Plan:
 
     def begin(self, inputs: Sequence[Tensor], mode: modes.Mode) -> Any:
         """The part of the call that a graph can replay."""
-        arguments, options = refilled(self._given, inputs)
+        given = inputs[: self.count]
+        if self.method.is_fork and not self.needs_grad:  # One tensor may be two arguments in this call alone.
+            given = [tensor.detach() for tensor in given]
+        arguments, options = refilled(self._given, given)
         with modes.within(mode), _compat.autocast_to(mode.autocast, inputs[0]):
             if self.blueprint is None:
                 return step_or_function(self.function, arguments, options)
-            return Twin(self.blueprint, iter(inputs[self.count :]))(*arguments, **options)
+            result = Twin(self.blueprint, iter(inputs[self.count :]))(*arguments, **options)
+        return echoes.taken_out(result, given) if self.method.is_fork else result
 
     def end(self, begun: Any, inputs: Sequence[Tensor]) -> Any:
         return begun if self.method.finish is None else self.method.finish(begun, inputs[0])

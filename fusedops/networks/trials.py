@@ -15,7 +15,7 @@ from fusedops.graphs import slots
 from fusedops.graphs.keys import is_opaque
 from fusedops.graphs.nested import mapped, tensors_in
 from fusedops.graphs.policy import Fate
-from fusedops.networks import evaluation, repeats
+from fusedops.networks import echoes, evaluation, repeats
 from fusedops.networks.draws import Draws
 from fusedops.networks.plans import SEVERAL_RESULTS, Plan
 from fusedops.networks.steps import Unusual
@@ -28,7 +28,7 @@ def _storages(tensors: Sequence[Tensor]) -> set[int]:
 
 def _fault_in(result: Any, plan: Plan, leaves: list[Tensor]) -> str | None:
     tensors = tensors_in(result)
-    if not tensors or is_opaque(mapped(result, lambda _: None)):
+    if not tensors or is_opaque(mapped(echoes.put_back(result, leaves), lambda _: None)):
         return "its result is not made of tensors and numbers"
     if plan.needs_grad and len(tensors) > 1:
         return SEVERAL_RESULTS

@@ -142,6 +142,9 @@ class _Method:
         if isinstance(node, ast.FunctionDef):
             parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
             return _has_plain_heading(node) and not node.decorator_list and "self" not in (node.name, *parameters)
+        if isinstance(node, ast.Compare):  # Whether two tensors are one object may differ from call to call.
+            pairs = zip(node.ops, node.comparators)
+            return all(is_constant(right) for op, right in pairs if isinstance(op, (ast.Is, ast.IsNot)))
         if isinstance(node, ast.keyword):
             return node.arg != "out"
         if isinstance(node, (ast.Name, ast.Attribute)):

@@ -196,6 +196,72 @@ def test_an_input_that_is_made_contiguous(edited):
     assert fast.synthesis.input(z[:, : fast.synthesis.w_dim]).is_contiguous()
 
 
+@pytest.mark.usefixtures("with_graphs", "checked")
+@pytest.mark.parametrize("graphs", "01")
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_it_may_return_its_latents_as_encoders_ask(edited, monkeypatch, graphs, needs_grad):
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", graphs)
+    plain, fast = edited(CONNECTED[rosinality])
+
+    def decode(network, z):
+        ws = z.requires_grad_(needs_grad)[:, None].repeat(1, network.n_latent, 1)
+        image, returned = network([ws], input_is_latent=True, return_latents=True)
+        assert returned is ws
+        return [image, torch.autograd.grad(image.square().mean() + returned.mean(), z) if needs_grad else None]
+
+    assert_seen_alike(plain, fast, decode, calls=6)
+    assert outcome_of(fast).is_replayed if graphs == "1" else outcome_of(fast).tape
+
+
+def test_it_returns_the_right_one_of_two_arguments_that_were_once_the_same(edited, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_GRAPHS", "0")
+    _, fast = edited({RESULT: "return image, styles[0]"})
+    first, second = latents(fast), latents(fast)
+    for styles in [[first, first]] * 2 + [[first, first], [first, second]] * 4:
+        assert fast(styles, inject_index=2)[1] is first
+    assert outcome_of(fast).tape
+
+
+STATEMENTS = [
+    "x = x * 0.5 + 1",
+    "x = torch.lerp(x, x.flip(3), 0.25)",
+    "x = x - y.mean()",
+    "x = x.permute(0, 1, 3, 2)",
+    "x = x * (y.shape == x.shape) + 1",
+    "y = x",
+    "y = image",
+    "own = x + 1",
+    "own += 1",
+    "x = own if own.shape == x.shape else x",
+    "image = image + y.mean()",
+    "image = image.clamp(-1, 1)",
+    "image = image if index % 2 else to_rgbs[index // 2](x, latents[:, 0]) + image",
+    "y = to_rgbs[(index + 1) // 2](x, latents[:, 1])",
+    "y = self.convs[index](x, latents[:, 0]) if index < len(self.convs) else y",
+    "kept.append(x)",
+    "kept.append(y.sum())",
+    "noise = [own[:, :1] if k == index + 1 and k % 2 == 0 and own.shape == x.shape else None for k in range(9)]",
+    "break",
+]
+
+
+@pytest.mark.usefixtures("with_graphs")
+@pytest.mark.parametrize("seed", range(16))
+def test_any_such_forward_gives_the_authors_results(edited, seed):
+    """Random statements after random layers, with no check to fall back on."""
+    choose, to_rgb = random.Random(seed), "image = to_rgbs[index // 2](x, latents[:, index + 1], image)"
+    chosen = [f"if index == {choose.randrange(5)}: {statement}" for statement in choose.choices(STATEMENTS, k=6)]
+    plain, fast = edited(
+        {
+            "x, image, to_rgbs = ": "y, own, kept = latents, latents * 2, []\n        x, image, to_rgbs = ",
+            to_rgb: NEXT.join([to_rgb, *chosen]),
+            RESULT: choose.choice(["return image, None", "return image, kept", "return x, image"]),
+        }
+    )
+    assert_seen_alike(plain, fast, lambda network, z: network([z]))
+    assert isinstance(outcome_of(fast), Plan) or "shares its memory" in outcome_of(fast).reason
+
+
 def test_it_may_tell_a_list_from_a_tuple(edited):
     plain, fast = edited(
         {RESULT: "return image * (2 if type(styles) == list else 3), isinstance(styles, (dict, tuple))"}
@@ -336,6 +402,7 @@ def test_explain_names_the_line_that_does_more(edited, capsys, tmp_path):
         "y = [x]; y[0][0] = 1",
         "y = [x]; y[0] += 1",
         "y = x.float(); y[0] = 1",
+        "x = x is z",
         "self = x",
         "def f(self): self.mul_(2)",
         "def f(y=[]): pass",

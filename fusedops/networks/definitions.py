@@ -125,8 +125,9 @@ def _as_a_fork(function: FunctionType, node: ast.FunctionDef) -> tuple[Method | 
 @functools.lru_cache(maxsize=256)
 def _only_connects(function: FunctionType, _: CodeType) -> bool:
     node = definition_of(function)
-    is_plain = node is not None and not node.decorator_list and not function.__closure__
-    return node is not None and is_plain and wiring.first_odd_line(node, function.__globals__) is None
+    if node is None or node.decorator_list or function.__closure__:
+        return False
+    return wiring.first_odd_line(node, function.__globals__) is None
 
 
 def only_connects(helper: FunctionType) -> bool:

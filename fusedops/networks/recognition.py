@@ -81,9 +81,7 @@ def method_of_layer(forward: Any, kind: type) -> Method | None:
     if method is None:
         return None
     bare = definitions.unwrapped(forward)
-    read = callees.attributes_read(bare.__code__)
-    if helpers_of(bare, kind) is not None:
-        read = frozenset()
+    read = callees.attributes_read(bare.__code__).difference(helpers_of(bare, kind) or ())
     for own in _authors_classes(kind.__mro__):
         if not (read.isdisjoint(own) and _OWN_WAYS.isdisjoint(own)):
             return None

@@ -83,9 +83,10 @@ def _is_about_shapes(statement: ast.stmt) -> bool:
 def _only_defines(definition: ast.ClassDef) -> bool:
     """Whether making the class runs none of the author's code."""
     methods = [node for node in definition.body if isinstance(node, ast.FunctionDef)]
-    has_calls = definition.bases or definition.keywords or any(node.decorator_list for node in (definition, *methods))
-    evaluated = [node for method in methods for node in ast.walk(method.args) if isinstance(node, ast.Call)]
-    return not (has_calls or evaluated) and methods == definition.body
+    if methods != definition.body or definition.bases or definition.keywords or definition.decorator_list:
+        return False
+    in_headings = (node for method in methods for node in ast.walk(method.args))
+    return not any(method.decorator_list for method in methods) and ast.Call not in map(type, in_headings)
 
 
 def _is_module(text: str) -> bool:

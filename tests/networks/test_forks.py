@@ -304,6 +304,7 @@ FAILING_TRIALS = {
     ),
     "a method that does more": (with_method("self.latest = x\n        return 2 * x"), "has a property"),
     "a method that chooses": (with_method("return x * random.randint(1, 9)"), "it calls random.randint"),
+    "a decorated method": (with_method("return 2 * x", "@torch.no_grad()\n    def helper(self, x)"), "has a property"),
     "a static method": (with_method("return 2 * x", "@staticmethod\n    def helper(x)"), "has a property"),
     "a dict of layers": (
         {

@@ -51,11 +51,12 @@ def test_two_halves_give_the_whole_batchs_numbers(denoisers, monkeypatch, batch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     network, found, for_call = denoisers[1].train(), [], plans.for_call
     monkeypatch.setattr(plans, "for_call", lambda *given: found.append(for_call(*given)) or found[-1])
+    network.unused = torch.nn.Parameter(next(network.parameters()).detach().clone())
     arguments = diffusion.arguments_for(network, batch)
     network(arguments[0].requires_grad_(), *arguments[1:])
     plan, inputs = found[0]
     assert learned.outcomes[network] is plan
-    first = Level(tuple(plan.reached[()]))
+    first = Level(tuple(index for index, is_wanted in enumerate(plan.requires_grad) if is_wanted))
 
     def evaluated(path):
         generator = torch.Generator(plan.device).manual_seed(0)
@@ -66,5 +67,7 @@ def test_two_halves_give_the_whole_batchs_numbers(denoisers, monkeypatch, batch)
     monkeypatch.setattr(plan, "method", plan.method._replace(has_independent_samples=False))
     for got, want in zip(halves, [evaluated(path) for path in [(), (first,)]]):
         assert got[0].stride() == want[0].stride() or want[0].shape[1] == 1
-        flat = [torch.cat([diffusion.real_valued(tensor).flatten() for tensor in side]) for side in (got, want)]
+        assert [tensor is None for tensor in got] == [tensor is None for tensor in want]
+        found = [[tensor for tensor in side if tensor is not None] for side in (got, want)]
+        flat = [torch.cat([diffusion.real_valued(tensor).flatten() for tensor in side]) for side in found]
         assert diffusion.error(*flat) < 1e-4

@@ -14,12 +14,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
+def mapped(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """`value` with each item of this kind changed."""
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return {key: mapped(item, change) for key, item in value.items()}
-    return type(value)([mapped(item, change) for item in value]) if isinstance(value, (list, tuple)) else value
+        return {key: mapped(item, change, kind) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([mapped(item, change, kind) for item in value])
+    return value
 
 
 def refilled(value: Any, tensors: Iterable[Tensor]) -> Any:

@@ -24,6 +24,4 @@ def taken_out(result: Any, arguments: Sequence[Tensor]) -> Any:
 
 
 def put_back(result: Any, arguments: Sequence[Tensor]) -> Any:
-    if type(result) in (list, tuple):
-        return type(result)([put_back(item, arguments) for item in result])
-    return arguments[result.index] if isinstance(result, _Echo) else result
+    return mapped(result, lambda echo: arguments[echo.index], _Echo)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 from torch import Tensor
 
+from fusedops.graphs.nested import mapped
 from fusedops.networks.steps import Deferred
 
 # An operator that is missing here raises, and the call's trial then does without lazy tensors.
@@ -32,32 +33,26 @@ class Lazy(Deferred):
     def __torch_function__(
         cls, function: Callable[..., Any], _: object, arguments: Any = (), options: Any = None
     ) -> Any:
-        return function(*_each(arguments, Lazy.tensor), **_each(options or {}, Lazy.tensor))
+        return function(*_finished(arguments), **_finished(options or {}))
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self.tensor(), name)(*_each(others, Lazy.tensor))
+    return lambda self, *others: getattr(self.tensor(), name)(*_finished(others))
 
 
 for _name in _OPERATORS.split():
     setattr(Lazy, f"__{_name}__", _operator(f"__{_name}__"))
 
 
-def _each(value: Any, change: Callable[[Lazy], object]) -> Any:
-    if type(value) is dict:
-        return {key: _each(item, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_each(item, change) for item in value])
-    return change(value) if isinstance(value, Lazy) else value
+def _finished(value: Any) -> Any:
+    return mapped(value, Lazy.tensor, Lazy)
 
 
 def for_fork(result: Any) -> Any:
     """From what a step has returned."""
-    if type(result) is tuple:
-        return tuple(map(for_fork, result))
-    return Lazy(result) if isinstance(result, Deferred) else result
+    return mapped(result, Lazy, Deferred)
 
 
 def for_layer(given: Any) -> Any:
     """From the arguments or the options that a fork gives it."""
-    return _each(given, lambda lazy: lazy._value)
+    return mapped(given, lambda lazy: lazy._value, Lazy)

@@ -103,7 +103,7 @@ def to_rgb(
 
 
 def _with_styles(result: Result | AsWritten, conv: Twin, style: Tensor) -> tuple[Result, Tensor] | AsWritten:
-    """For StyleCLIP's layers. Their few styles are quicker to compute again than to pass out of a step."""
+    """For StyleCLIP's layers. Their styles are computed again, since the steps above do not hand them out."""
     if isinstance(result, AsWritten):
         return result
     return result, conv.modulation(style).reshape(-1, 1, conv.weight.shape[2], 1, 1)

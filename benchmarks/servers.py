@@ -45,16 +45,27 @@ def here(place: str, checkout: str, family: str, pixels: int) -> None:
     _report(place, _timer(checkout, family, pixels))
 
 
-def in_gradio(checkout: str, family: str, pixels: int) -> None:
-    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+def serve(checkout: str, family: str, pixels: int) -> None:
     import gradio
-    import gradio_client
 
     page = gradio.Interface(_timer(checkout, family, pixels), "text", "number", api_name="image")
     _, address, _ = page.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
-    client = gradio_client.Client(address, verbose=False)
-    _report("Gradio", lambda side: float(client.predict(side, api_name="/image")))
-    page.close(verbose=False)
+    print(address, flush=True)
+    page.block_thread()  # As `launch` does by default.
+
+
+def _in_gradio(program: str) -> None:
+    """Like a browser, the client is another process than the server."""
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    import gradio_client
+
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line for line in server.stdout or () if line.startswith("http")).strip()
+            client = gradio_client.Client(address, verbose=False)
+            _report("Gradio", lambda side: float(client.predict(side, api_name="/image")))
+        finally:
+            server.terminate()
 
 
 def _in_a_notebook(cell: str) -> None:
@@ -83,7 +94,7 @@ def main() -> None:
     network = options.checkout, options.family, options.pixels
     subprocess.run([sys.executable, "-c", f"{start}here{('script', *network)!r}"], check=True)
     _in_a_notebook(f"{start}here{('Jupyter', *network)!r}")
-    subprocess.run([sys.executable, "-c", f"{start}in_gradio{network!r}"], check=True)
+    _in_gradio(f"{start}serve{network!r}")
 
 
 if __name__ == "__main__":

@@ -232,6 +232,11 @@ def unowned(x: torch.Tensor) -> torch.Tensor:
         return x.detach().new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
 
 
+def has_tensor(storage: torch.UntypedStorage) -> bool:
+    """Whether anything but this object uses the memory. From torch 2.3."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
 def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """A long list of floats takes only a few launches. From torch 2.0."""
     if len(tensors) > 2 and all(tensor.dtype is torch.float32 for tensor in tensors):

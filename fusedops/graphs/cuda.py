@@ -17,11 +17,13 @@ from fusedops.graphs.policy import Layout
 
 # Before 2.3, only the capturing stream's allocations go to a graph's pool (pytorch#114320).
 IS_SUPPORTED = _compat.TORCH_VERSION >= (2, 3)
+_IS_COUNTED = _compat.TORCH_VERSION >= (2, 0)
 
 _private: Any = torch._C
 _empty_cache = getattr(_private, "_cuda_emptyCache", None)  # torch's own, before `watch_allocator` wraps it.
 _fractions: dict[int, float] = {}  # What the program has set, for a torch that cannot be asked.
-closed_pools: set[tuple[int, int]] = set()  # Their handles, while they may still hold a workspace of cuBLAS.
+# The handles of our pools, open or closed, except any whose graphs may use a workspace of cuBLAS that lies outside it.
+self_contained: set[tuple[int, int]] = set()
 
 
 class Input(NamedTuple):
@@ -34,6 +36,7 @@ class Pass(NamedTuple):
 
     inputs: Sequence[Input]
     function: Callable[[list[Tensor]], Any]
+    side_room: int = 0  # The bytes by which a second stream may run ahead.
 
 
 def can_replay_on(device: torch.device) -> bool:
@@ -47,9 +50,15 @@ def has_caching_allocator() -> bool:
 
 def allocated(device: torch.device) -> int:
     """Bytes, or 0 where torch keeps no count."""
-    if not (IS_SUPPORTED and device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"):
+    if not (_IS_COUNTED and device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"):
         return 0
     return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
+
+
+def start_cublas(device: torch.device) -> None:
+    """Its first use on a stream takes a workspace, which would count towards whichever call came first."""
+    if _IS_COUNTED and device.type == "cuda":
+        torch.cuda.current_blas_handle()
 
 
 def memory(device: torch.device) -> tuple[int, int]:
@@ -64,13 +73,13 @@ def empty_cache() -> None:
         _empty_cache()
 
 
-def free_cublas_workspaces() -> None:
-    """cuBLAS keeps a workspace for each stream that has captured, and torch can only free those of all streams. A graph
-    of the program's own might use one, so they stay if any pool has memory that a graph could be using."""
-    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] != (0, 0)]
-    if all(segment["segment_pool_id"] in closed_pools for segment in segments):
+def free_cublas_workspaces() -> bool:
+    """cuBLAS keeps a workspace for each thread and stream, and torch can only free them all. So they stay if a graph,
+    such as the program's own, might use one from outside its pool. Returns whether they were freed."""
+    is_safe = {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} <= {(0, 0), *self_contained}
+    if is_safe:
         _private._cuda_clearCublasWorkspaces()
-        closed_pools.clear()
+    return is_safe
 
 
 def watch_allocator(before_emptying: Callable[[], None], after_limiting: Callable[[], None]) -> None:
@@ -169,15 +178,27 @@ class GraphPool:
     def __init__(self, device: torch.device, name: str, layout: Layout) -> None:
         self.size, self.layout = 0, layout
         self._device, self._handle = device, torch.cuda.graph_pool_handle()
+        self_contained.add(self._handle)
         self._stream, self._side_stream = _streams(device, name)
         self._last_replay = torch.cuda.Event()
         self._recorded: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, passes: Sequence[Pass]) -> list[Graph]:
         """A later pass may read what an earlier one has left in the pool. Nothing runs on the GPU."""
+        frees_workspaces = free_cublas_workspaces()
+        if not frees_workspaces:
+            self_contained.discard(self._handle)
+
+        def captured(one: Pass) -> Graph:
+            try:
+                return self._capture(one)
+            finally:
+                if frees_workspaces:  # They go back to the pool, like all else that the graph uses.
+                    _private._cuda_clearCublasWorkspaces()
+
         if self.layout.slab and not self._recorded:
-            self._capture(Pass([], self._reserve_slab))  # This graph is never replayed.
-        graphs = [self._capture(each) for each in passes]
+            captured(Pass([], self._reserve_slab))  # This graph is never replayed.
+        graphs = list(map(captured, passes))
         unowned = {id(tensor): _compat.unowned(tensor) for tensor in tensors_in(graphs)}
         return [Graph(recorded, *mapped(tensors, lambda t: unowned[id(t)])) for recorded, *tensors in graphs]
 
@@ -191,13 +212,13 @@ class GraphPool:
 
     def close(self) -> None:
         """The memory can then be had by emptying the cache, as torch also does before it reports that none is left."""
-        closed_pools.add(self._handle)
+        self_contained.add(self._handle)
         while self._recorded:
             self._recorded.pop().reset()
 
     def _reserve_slab(self, _: list[Tensor]) -> None:
-        """cuBLAS keeps a workspace for each thread and stream. One that lay in the slab would keep all of it after the
-        pool is closed, so this thread and autograd's take theirs first."""
+        """cuBLAS keeps a workspace for each thread and stream. One that could not be freed would keep all of the slab
+        after the pool is closed, so this thread and autograd's take theirs first."""
         with torch.enable_grad():
             x = torch.empty(8, 8, dtype=torch.float32, device=self._device, requires_grad=True)
             y = torch.addmm(x[0], x, x)
@@ -215,7 +236,7 @@ class GraphPool:
         with _without_collecting(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
             recorded.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
-                with branch.offering(SideStream(self._side_stream)):
+                with branch.offering(SideStream(self._side_stream), one.side_room):
                     inputs = [_allocate(like, self._device) for like in one.inputs]
                     result = one.function(inputs)
             finally:

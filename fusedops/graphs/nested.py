@@ -29,3 +29,7 @@ def refilled(value: Any, tensors: Iterable[Tensor]) -> Any:
     """`value` with these tensors in place of its own, in the order of `tensors_in`."""
     remaining = iter(tensors)
     return mapped(value, lambda _: next(remaining))
+
+
+def bytes_of(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))

@@ -16,6 +16,12 @@ LEAST_SLAB = 1 << 25  # A call that needs fewer bytes reserves none in advance.
 _SLAB_SLACK = 1.2  # A pool may grow this much beyond its slab.
 _REPLAYS_THAT_PAY = 25  # A capture takes about as long as this many replays save.
 _MAX_KEYS = 256
+_WORKSPACE = 1 << 25  # The most bytes that torch gives cuBLAS for a stream.
+
+
+def room_for_side_stream(need: int) -> int:
+    """As written, a call takes at least half as much again as it needs fused. A second stream may have that half."""
+    return need // 2 - _WORKSPACE
 
 
 class State(enum.Enum):

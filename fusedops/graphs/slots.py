@@ -50,8 +50,8 @@ class Slot:
     def obstacle(self, key: Key, need: int, has_backward: bool) -> str | None:
         """Why a call that needs this many bytes cannot be captured now, if it cannot."""
         reason: str | None
-        if threads.might_use_gpu():
-            reason = "another thread might be using the GPU"
+        if not threads.can_be_held():
+            reason = threads.MIGHT_USE_GPU
         elif not cuda.has_caching_allocator():
             reason = "torch's caching allocator is not in use"
         else:
@@ -70,7 +70,10 @@ class Slot:
         weights: Sequence[Tensor],
     ) -> str | None:
         """Make those of the named recordings that are missing. Returns why that failed, if it did."""
-        with _lock:
+        with threads.holding() as are_held, _lock:
+            if not are_held:
+                self.policy.note_failure(key)
+                return threads.MIGHT_USE_GPU
             pool, start = self._pool_for(need, has_backward), time.perf_counter()
             try:
                 for name, passes in wanted.items():
@@ -193,8 +196,10 @@ def free_all() -> None:
 
 
 def _free_idle_workspaces() -> None:
-    if cuda.closed_pools and not (_open_slots() or _compat.is_capturing() or threads.might_use_gpu()):
-        cuda.free_cublas_workspaces()
+    """Those that stayed at a capture, for the sake of a graph that may since have gone."""
+    is_quiet = cuda.self_contained and not (_open_slots() or _compat.is_capturing() or threads.might_use_gpu())
+    if is_quiet and cuda.free_cublas_workspaces():
+        cuda.self_contained.clear()
 
 
 def _before_emptying_cache() -> None:

@@ -177,9 +177,9 @@ class _Check:
 
 
 def _can_afford_repeat(device: torch.device) -> bool:
-    """It frees the graphs, and beside another thread they could not be captured again."""
+    """It frees the graphs, and beside most other threads they could not be captured again."""
     seconds = slots.seconds_to_recapture(device)
-    return seconds < learned.budget.seconds and not (seconds and threads.might_use_gpu())
+    return seconds < learned.budget.seconds and (not seconds or threads.can_be_held())
 
 
 def allow(

@@ -101,6 +101,7 @@ def backward(
 @contextlib.contextmanager
 def _sampling_memory(plan: Plan, path: Path) -> Iterator[None]:
     """torch's own peak belongs to the program, so it cannot be reset."""
+    cuda.start_cublas(plan.device)
     used = [cuda.allocated(plan.device)]
     with at_each_launch(lambda: used.append(cuda.allocated(plan.device))):
         yield

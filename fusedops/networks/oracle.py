@@ -12,6 +12,7 @@ from typing import ContextManager, Sequence
 import torch
 from torch import Tensor
 
+from fusedops.graphs.nested import bytes_of
 from fusedops.networks import evaluation, offloading
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
@@ -26,9 +27,8 @@ def _making_room(plan: Plan, path: Path, cotangents: Sequence[Tensor]) -> Contex
         return contextlib.nullcontext()
     if not path:  # No backward pass follows, so nothing need be saved.
         return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
-    gradients = sum(tensor.numel() * tensor.element_size() for tensor in cotangents)
     noise = 4 * sum(torch.Size(draw.shape).numel() for draw in plan.draws or ())  # In float32, at most.
-    return offloading.saving_on_host(_COPIES * gradients + noise + _SPARE)
+    return offloading.saving_on_host(_COPIES * bytes_of(cotangents) + noise + _SPARE)
 
 
 def _at_once(
@@ -36,8 +36,9 @@ def _at_once(
 ) -> Gradients:
     mode = plan.mode(False, draws)._replace(autocast=None if is_exact else plan.autocast)
     with torch.no_grad(), _making_room(plan, path, cotangents):
-        stage = evaluation.forward(plan, evaluation.leaves_for(plan, inputs), mode)
-        return evaluation.backward(plan, stage, path, cotangents)
+        leaves = evaluation.leaves_for(plan, inputs)
+        # The forward pass gets no name here, so that its result is freed before a second backward pass.
+        return evaluation.backward(plan, evaluation.forward(plan, leaves, mode), path, cotangents)
 
 
 def _joined(first: Tensor | None, second: Tensor | None, is_per_sample: bool) -> Tensor | None:

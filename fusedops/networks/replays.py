@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from fusedops._settings import GRAPHS
-from fusedops.graphs import cuda, keys, slots
+from fusedops.graphs import cuda, keys, policy, slots
 from fusedops.graphs.cuda import Input, Pass
-from fusedops.graphs.nested import tensors_in
+from fusedops.graphs.nested import bytes_of, tensors_in
 from fusedops.graphs.policy import State
 from fusedops.networks import evaluation, log
 from fusedops.networks.draws import Draws
@@ -124,8 +124,7 @@ class Replays:
     def _need(self) -> int:
         if self._plan.method.finish is not None:  # What is measured is nearly all for the part that has no graph.
             return 0
-        arguments = sum(tensor.numel() * tensor.element_size() for tensor in self._inputs[: self._count])
-        return arguments + max(self._plan.similar.needs.get(path, 0) for path in self.paths)
+        return bytes_of(self._inputs[: self._count]) + max(self._plan.similar.needs.get(path, 0) for path in self.paths)
 
     def _passes(self, path: Path) -> list[Pass]:
         plan, count = self._plan, self._count
@@ -152,6 +151,6 @@ class Replays:
             return stage.result
 
         if not path:
-            return [Pass(given, without_gradient)]
+            return [Pass(given, without_gradient, policy.room_for_side_stream(self._need()))]
         cotangents = enumerate(evaluation.cotangents_like(plan, self._inputs, path))
         return [Pass(given, forward), *(Pass([like], functools.partial(backward, depth)) for depth, like in cotangents)]

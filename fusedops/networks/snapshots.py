@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 from fusedops import _compat
+from fusedops.graphs.nested import bytes_of
 from fusedops.networks import offloading
 
 # A comparison needs memory for one more piece. It may be this share of the tensors, or of all that the call needs.
@@ -19,17 +20,13 @@ _SHARE_OF_TENSORS, _SHARE_OF_NEED = 1 / 8, 1 / 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def pieces_for(tensors: Sequence[Tensor], need: int) -> list[list[int]]:
     """Their indices, in groups that are each copied by one concatenation. `need` is the call's, in bytes."""
-    most = max(_SHARE_OF_TENSORS * sum(map(_bytes, tensors)), _SHARE_OF_NEED * need)
+    most = max(_SHARE_OF_TENSORS * bytes_of(tensors), _SHARE_OF_NEED * need)
     pieces: list[list[int]] = []
     last: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        size = _bytes(tensor)
+        size = bytes_of(tensor)
         piece, filled = last.get(tensor.dtype, ([], 0))
         if not piece or filled + size > most:
             piece, filled = [], 0
@@ -53,7 +50,7 @@ class Snapshot:
         self._copies: list[Tensor] = []
         self._is_on_host = False
         self.take()
-        self.size = sum(map(_bytes, self._copies))
+        self.size = bytes_of(self._copies)
 
     def take(self) -> None:
         """It does nothing if the copy is there."""

@@ -1,6 +1,7 @@
 """The keeping of graphs, with no network. On the CPU, tests/host/graphs.py stands in for CUDA."""
 
 import gc
+import inspect
 import types
 
 import pytest
@@ -70,8 +71,17 @@ def test_the_programs_requests_to_the_allocator_free_the_graphs(slot, monkeypatc
     weight, passed_on = torch.ones(2), []
     monkeypatch.setattr(cuda, "_private", types.SimpleNamespace(**{name: lambda *given: passed_on.append(given)}))
     monkeypatch.setattr(cuda, "_fractions", {})
-    monkeypatch.setattr(cuda, "closed_pools", set())
+    monkeypatch.setattr(cuda, "self_contained", set())
     cuda.watch_allocator(slots._before_emptying_cache, slots.free_all)
     capture(slot, weight)
     getattr(cuda._private, name)(*arguments)
     assert (slot.recordings, passed_on) == ({}, [arguments])
+
+
+def test_a_thread_that_cannot_be_held_prevents_a_capture_and_costs_no_graph(slot, monkeypatch):
+    first, second = torch.ones(2), torch.ones(2)
+    capture(slot, first)
+    monkeypatch.setattr(threads.sys, "_current_frames", lambda: {-1: inspect.currentframe()})
+    monkeypatch.setattr(threads, "_HARMLESS", set())
+    assert capture(slot, second)[1] == threads.MIGHT_USE_GPU
+    assert len(slot.recordings) == 1

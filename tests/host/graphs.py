@@ -44,7 +44,7 @@ class GraphPool:
         assert graph.follows is None or graph.follows is self.last
         assert [(t.shape, t.dtype) for t in given] == [(tuple(like.shape), like.dtype) for like in graph.one.inputs]
         self.last, random_state = graph, torch.get_rng_state()
-        with torch.inference_mode(False), torch.no_grad(), branch.offering(SideStream()):
+        with torch.inference_mode(False), torch.no_grad(), branch.offering(SideStream(), 1):
             own = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
             result = graph.one.function(own)
         assert torch.equal(torch.get_rng_state(), random_state) or threads.might_use_gpu()

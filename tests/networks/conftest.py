@@ -12,6 +12,7 @@ import torch
 import fusedops
 from fusedops import _native
 from fusedops.graphs import cuda, slots, threads
+from fusedops.networks import training
 from fusedops.networks.state import learned, scope
 from tests.host import graphs as host_graphs
 from tests.networks import diffusion, families
@@ -47,6 +48,7 @@ def _afresh(monkeypatch, forget, fused_without_tf32):
     """The checks would hide a fault from a test, so they are off unless it asks for `checked`."""
     monkeypatch.setenv("FUSEDOPS_CHECKS", "0")
     families.make_plain_ops_a_judge(monkeypatch)
+    monkeypatch.setattr(training, "_is_too_small", lambda *_: False)  # The tests' calls are all small.
     forget()
     yield
     forget()

@@ -153,7 +153,7 @@ def test_it_may_compute_with_features(edited, monkeypatch, name, checks):
 def test_and_have_their_gradients(edited, name):
     plain, fast = (network.requires_grad_() for network in edited({**COMPUTING, **KEEPING}[name]))
     assert_same_gradients(plain, fast)
-    assert outcome_of(fast).needs_grad
+    assert isinstance(outcome_of(fast), Plan) == (name in COMPUTING)
 
 
 def test_it_may_return_all_its_features(edited):

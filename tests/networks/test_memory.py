@@ -1,11 +1,17 @@
 """What graphs hold comes back when the program wants it, and running out of memory in our code costs it nothing."""
 
+import contextlib
 import gc
 
 import pytest
 import torch
 
 from fusedops.graphs import cuda, policy
+from fusedops.graphs.nested import bytes_of
+from fusedops.networks import evaluation, training
+from fusedops.networks.plans import Plan
+from fusedops.networks.state import learned
+from fusedops.networks.training import _is_too_small
 from fusedops.ops import styled_act
 from fusedops.ops.training import convolution
 from tests.networks import sides
@@ -109,3 +115,46 @@ def test_so_does_a_backward_pass(gans, monkeypatch):
     calls = out_of_memory_at(monkeypatch, convolution, "_weights_gradient", 2)
     sides.Sides(gans).train(sides.discriminator_loss, calls=2)
     assert len(calls) >= 2
+
+
+@pytest.mark.parametrize(("need", "is_fused"), [(0, True), (0.3, False), (0.6, False), (1, True)])
+def test_a_gradient_runs_as_written_if_its_snapshot_would_outweigh_the_saving(gans, monkeypatch, need, is_fused):
+    """The need is in multiples of the weights. It is 0 where torch keeps no count."""
+    monkeypatch.setattr(training, "_is_too_small", _is_too_small)
+    both = sides.Sides(gans)
+    discriminator = both.programs[1].discriminator
+    size = need * bytes_of([*discriminator.parameters(), *discriminator.buffers(), torch.empty(2, *both.shape[1:])])
+
+    @contextlib.contextmanager
+    def counted(plan, path):
+        yield
+        plan.similar.needs[path] = int(size)
+
+    monkeypatch.setattr(evaluation, "_sampling_memory", counted)
+    both.train(sides.discriminator_loss)
+    assert isinstance(learned.outcomes[discriminator], Plan) == is_fused
+
+
+@on_a_gpu
+@pytest.mark.usefixtures("bytes_in_pools")
+def test_a_capture_leaves_nothing_allocated(pair):
+    """Such as a workspace of cuBLAS for each of its streams."""
+    generate(pair[0])
+    before = torch.cuda.memory_allocated()
+    generate(pair[1])
+    assert recordings()
+    assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
+@on_a_gpu
+def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, monkeypatch):
+    x, graph, clearings = torch.randn(64, 64, device=kernel_device), torch.cuda.CUDAGraph(), []
+    torch.mm(x, x)
+    with torch.cuda.graph(graph):
+        y = torch.mm(x, x)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1))
+    generate(pair[1])
+    assert recordings()
+    graph.replay()
+    assert not clearings
+    assert torch.equal(y, torch.mm(x, x))

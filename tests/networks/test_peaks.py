@@ -86,12 +86,6 @@ def assert_no_higher_peak(programs, tmp_path, step, *arguments):
     assert 0 < accelerated <= written
 
 
-def expect_the_known_excess(request, size, loss_of):
-    if size == "narrow" and loss_of is sides.path_length_loss:
-        reason = "with 8 channels, path length peaks about a tenth above the code as written"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-
-
 def train(program, size, loss_of):
     widths, batch = SIZES[size]
     side = 2 << len(widths)
@@ -107,8 +101,7 @@ def test_generation(programs, size, tmp_path):
 @each_gan
 @each_size
 @pytest.mark.parametrize("loss_of", sides.LOSSES)
-def test_a_training_step(request, programs, size, tmp_path, loss_of):
-    expect_the_known_excess(request, size, loss_of)
+def test_a_training_step(programs, size, tmp_path, loss_of):
     assert_no_higher_peak(programs, tmp_path, train, size, loss_of)
 
 
@@ -125,8 +118,7 @@ def test_a_gradient_step_with_a_hook_on_each_affine_layer(programs, size, tmp_pa
 @each_gan
 @pytest.mark.parametrize("size", ["activations", "narrow"])
 @pytest.mark.parametrize("loss_of", sides.LOSSES)
-def test_a_training_step_with_its_checks(request, programs, size, tmp_path, loss_of, checked_apart):
-    expect_the_known_excess(request, size, loss_of)
+def test_a_training_step_with_its_checks(programs, size, tmp_path, loss_of, checked_apart):
     assert_no_higher_peak(programs, tmp_path, train, size, loss_of)
     assert all(schedule.has_passed for similar in learned.similars.values() for schedule in similar.schedules.values())
 

@@ -7,7 +7,7 @@ gradient in that operand's place, and takes the other two derivatives.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -122,6 +122,19 @@ def derivative(which: int, operands: Sequence[Tensor | None], site: Site, *compu
         return computed[0] if computed else _compute(which, others, site)
     result: Tensor = _Derivative.apply(*others, which, site, list(computed))
     return result
+
+
+def recomputing(x: Tensor, again: Callable[[], Tensor], rules: Rules) -> ContextManager[object]:
+    """A convolution within the block does not keep its operand x. The weights' gradient gets it from `again`."""
+    identity, shape, dtype, device = id(x), x.shape, x.dtype, x.device
+
+    def unpack(saved: Tensor | None) -> Tensor:
+        if saved is not None:
+            return saved
+        with torch.no_grad():
+            return torch.empty((), dtype=dtype, device=device).expand(shape) if rules.skips_weights else again()
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None if id(tensor) == identity else tensor, unpack)
 
 
 def conv2d(x: Tensor, w: Tensor, stride: int, padding: int, rules: Rules, gain: float | None = None) -> Tensor:

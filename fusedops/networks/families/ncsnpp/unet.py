@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedops import _compat
-from fusedops.graphs.branch import free_side_results, on_side_stream
+from fusedops.graphs.branch import on_side_stream
 from fusedops.networks.families.ncsnpp import blocks, layers
 from fusedops.networks.families.ncsnpp.blocks import Sum
 from fusedops.networks.families.ncsnpp.layers import convolution, expect, require
@@ -18,8 +18,6 @@ from fusedops.networks.steps import is_contiguous
 from fusedops.networks.twins import Twin, label_of
 from fusedops.ops.arguments import aligned
 from fusedops.ops.scaled_conv import CHANNEL_MULTIPLE, features_of
-
-_BLOCKS_AHEAD = 6  # In a graph, the scaled weights and shortcuts of this many blocks may exist at once.
 
 
 class Shape(NamedTuple):
@@ -51,15 +49,11 @@ class _Walk:
 
     def __init__(self, network: Twin, modules: Iterator[Twin], shape: Shape, conditions: blocks.Conditions) -> None:
         self._network, self._modules, self._shape, self._conditions = network, modules, shape, conditions
-        self._blocks = 0
 
     def _next(self, *labels: str) -> Twin:
         return expect(next(self._modules, None), *labels)
 
     def _residual(self, x: Tensor) -> Sum:
-        self._blocks += 1
-        if self._blocks % _BLOCKS_AHEAD == 0:
-            free_side_results()
         return blocks.residual(self._next(*blocks.ADAPTIVE_NORMS), x, self._conditions)
 
     def _attention(self, h: Sum) -> Sum:

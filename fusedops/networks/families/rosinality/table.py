@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from fusedops.networks.families.rosinality import discriminator, generator, reading
-from fusedops.networks.families.shared import dense, gradfix
+from fusedops.networks.families.shared import dense, gradfix, residual
 from fusedops.networks.methods import PLAIN, Family, Method, Pool, Shape, Spellings, Unshaped
 
 _spellings = functools.partial(Spellings, keeps_dtype=True)
@@ -129,6 +129,7 @@ METHODS = [
         is_chain=True,
         is_for_training=True,
         pool=Pool.FROZEN_DISCRIMINATOR,
+        least_needs=residual.LEAST_NEEDS,
         ignores_layout=True,
         weight_switch=gradfix.WITH_SHARED_WEIGHTS,
     ),

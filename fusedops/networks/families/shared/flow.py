@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -71,10 +73,15 @@ class Features(Deferred):
 
     def convolve(self, convolution: Convolution, **act: Any) -> Features:
         """`act` are further fields of the result's Activation. These features cannot be used again."""
-        x = self.write(modulated_conv2d.input_for(convolution.shared))
+        out, mode = modulated_conv2d.input_for(convolution.shared), modes.current()
+        x = self.write(out)
+        # The pass keeps its input, and the author's layer keeps one tensor, not two.
+        is_made_again = convolution.shared.weights.requires_grad and not self.is_finished
+        again = functools.partial(styled_act.evaluate, self.x, self.act, out) if is_made_again else None
         del self.x  # The caller still refers to this object, and the convolution needs the memory.
-        convolve = modulated_conv2d.convolve if modes.current().is_arranged(x.dtype) else _convolve_plainly
-        y, pending = convolve(x, *convolution)
+        convolve = modulated_conv2d.convolve if mode.is_arranged(x.dtype) else _convolve_plainly
+        with plain.recomputing(x, lambda: again()[0], mode.rules) if again else contextlib.nullcontext():
+            y, pending = convolve(x, *convolution)
         return Features(y, pending._replace(**act))
 
 

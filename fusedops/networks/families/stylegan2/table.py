@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from fusedops.networks.draws import with_our_torch
-from fusedops.networks.families.shared import dense, gradfix
+from fusedops.networks.families.shared import dense, gradfix, residual
 from fusedops.networks.families.stylegan2 import augmentation, discriminator, generator
 from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Spellings, Unshaped
 from fusedops.networks.twins import Twin
@@ -123,6 +123,7 @@ METHODS = [
         is_chain=True,
         is_for_training=True,
         pool=Pool.FROZEN_DISCRIMINATOR,
+        least_needs=residual.LEAST_NEEDS,
         ignores_layout=True,
         uses_float16=uses_float16,
         weight_switch=gradfix.WITH_SHARED_WEIGHTS,

@@ -122,8 +122,8 @@ class _Check:
         averages = plan.copy_averages(inputs)
         try:
             results = evaluate(inputs, path, cotangents, Draws(plan.device, generator))
-            if gain != 1:
-                results = [None if gradient is None else gradient / gain for gradient in results]
+            for index, gradient in enumerate(results):  # One at a time, to need no memory for them all.
+                results[index] = gradient if gradient is None or gain == 1 else gradient / gain
             return comparison.sampled([*results, *(inputs[i] for i in plan.averages)], with_strides=not path)
         finally:
             plan.restore_averages(inputs, averages)

@@ -80,9 +80,11 @@ class Method(NamedTuple):
     pool: Pool | None = None
     # The largest batch that gets a graph without a gradient. Past this the GPU is the limit, and not Python.
     most_replayed: int = 16
-    # A call with a gradient keeps a copy of its inputs. Fusing makes up for that memory only if the call needs this
-    # many times as much, with frozen weights and with trained ones. A smaller call runs as written.
-    least_needs: tuple[float, float] = (0, 0)
+    # For a chain. A call with a gradient keeps a copy of its inputs. Fusing makes up for that memory only if the call
+    # needs this many times as much, and a smaller one runs as written. The flag tells whether weights are trained.
+    least_need: Callable[[Twin, bool], float] = lambda *_: 0
+    # It is one convolution. Fusing that saves the GPU's time and none of Python's, so a small call runs as written.
+    is_bare_convolution: bool = False
     # It never reads a tensor of one element as a number.
     reads_no_value: bool = False
     # It may contain the layers of torch_layers.py.

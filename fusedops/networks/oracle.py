@@ -19,23 +19,29 @@ from fusedops.networks.evaluation import Gradients
 from fusedops.networks.plans import Path, Plan
 
 _COPIES = 4  # Of each incoming gradient: ours and the program's, and each side's tensor that it is the gradient of.
-_SPARE = 1 << 28  # Bytes, for the workspaces of our graphs' streams and for gaps between blocks.
+_SPARE = 1 << 27  # Bytes, for gaps between blocks.
+_LEAST_HALVED = (
+    3  # In multiples of the weights. A call that needs less would lose more by having their gradients twice.
+)
 
 
-def _making_room(plan: Plan, path: Path, cotangents: Sequence[Tensor]) -> ContextManager[object]:
+def _making_room(
+    plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor]
+) -> ContextManager[object]:
     if not plan.is_one_node:
         return contextlib.nullcontext()
     if not path:  # No backward pass follows, so nothing need be saved.
         return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
     noise = 4 * sum(torch.Size(draw.shape).numel() for draw in plan.draws or ())  # In float32, at most.
-    return offloading.saving_on_host(_COPIES * bytes_of(cotangents) + noise + _SPARE)
+    rounded = bytes_of(inputs[plan.count :])  # A trial of what rounding does has weights of its own.
+    return offloading.saving_on_host(_COPIES * bytes_of(cotangents) + noise + rounded + _SPARE)
 
 
 def _at_once(
     plan: Plan, inputs: Sequence[Tensor], path: Path, cotangents: Sequence[Tensor], draws: Draws, is_exact: bool
 ) -> Gradients:
     mode = plan.mode(False, draws)._replace(autocast=None if is_exact else plan.autocast)
-    with torch.no_grad(), _making_room(plan, path, cotangents):
+    with torch.no_grad(), _making_room(plan, inputs, path, cotangents):
         leaves = evaluation.leaves_for(plan, inputs)
         # The forward pass gets no name here, so that its result is freed before a second backward pass.
         return evaluation.backward(plan, evaluation.forward(plan, leaves, mode), path, cotangents)
@@ -54,7 +60,8 @@ def evaluate(
     arguments, weights = inputs[: plan.count], inputs[plan.count :]
     batches = {tensor.shape[:1].numel() for tensor in arguments}
     batch = max(batches)
-    if not plan.method.has_independent_samples or len(batches) > 1 or batch < 2 or len(path) > 1:
+    is_small = path and plan.wants_weights(path[-1]) and plan.needs_less_than(_LEAST_HALVED * bytes_of(weights))
+    if not plan.method.has_independent_samples or len(batches) > 1 or batch < 2 or len(path) > 1 or is_small:
         return _at_once(plan, inputs, path, cotangents, draws.once(), is_exact)
 
     def on(rows: slice) -> Gradients:

@@ -37,6 +37,7 @@ from fusedops.networks.steps import AsWritten
 from fusedops.ops.routes import needs_gradient
 
 _DECLINES_BEFORE_RESTING, _CALLS_FOR_EACH_LOOK = 64, 31  # A prime, so that every layer gets its turn.
+_LEAST_FOR_A_BARE_CONVOLUTION = 1 << 24  # Elements, of its input and of the author's weights for each image.
 
 
 class _Thread(threading.local):
@@ -117,7 +118,13 @@ class _Entry:
             return "its inputs are not plain tensors"
         if not (self._method.is_chain or self._method.finish) and needs_gradient(tensors):
             return plans.NOT_A_WHOLE_NETWORK
+        if self._method.is_bare_convolution and self._elements(arguments, tensors) < _LEAST_FOR_A_BARE_CONVOLUTION:
+            return "it is one small convolution, and fusing it would not pay"
         return self._in_surroundings(tensors, needs_grad=False)
+
+    def _elements(self, arguments: tuple[Any, ...], tensors: list[Tensor]) -> int:
+        x, *others = tensors + (tensors_in(arguments[0]._parameters) if self._is_method else [])
+        return x.numel() + x.shape[:1].numel() * max(map(Tensor.numel, others), default=0)
 
     def _in_surroundings(self, tensors: list[Tensor], needs_grad: bool) -> str | None:
         return surroundings.obstacle(tensors, needs_grad, self._method.follows_autocast)
@@ -137,7 +144,7 @@ class _Entry:
         with surroundings.on_device(plan.device):
             result = calls.run(plan, inputs)
         if not isinstance(result, AsWritten):
-            self._note(arguments, plan)
+            self._note(arguments, AsWritten(plan.obstacle) if plan.obstacle else plan)
         return echoes.put_back(result, inputs) if self._method.is_fork else result
 
     def _accelerated(self, *arguments: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedops import _compat
 from fusedops.graphs.keys import is_opaque
-from fusedops.graphs.nested import mapped, refilled, tensors_in
+from fusedops.graphs.nested import bytes_of, mapped, refilled, tensors_in
 from fusedops.networks import definitions, echoes, modes, recognition, signatures, steps
 from fusedops.networks.blueprints import blueprint_of
 from fusedops.networks.draws import Draw, Draws
@@ -96,6 +96,7 @@ class Plan:
 
         self.averages: list[int] = []  # The inputs that a call may update.
         self.use_3xtf32 = self.ignores_weight_switch = False
+        self.least_need = 0.0  # In bytes.
         if self.blueprint is not None:
             self._read_network(self.blueprint, given, inputs)
         self.pool = self._pool(inputs[: self.count])
@@ -148,6 +149,7 @@ class Plan:
             self.ignores_weight_switch = method.weight_switch.is_harmless(twin, arguments)
         if not method.is_chain:
             return
+        self.least_need = method.least_need(twin, any(self.requires_grad[self.count :])) * bytes_of(inputs)
         is_mixed = method.uses_float16(twin, arguments)
         if is_mixed and not modulated_conv2d.tf32_switches()[0] and not recognition.switched_off(is_training=True):
             self.use_3xtf32 = modulated_conv2d.is_3xtf32_quicker(self.device)
@@ -182,6 +184,10 @@ class Plan:
         assert self.blueprint is not None
         self.blueprint = self.blueprint._replace(method=self.blueprint.method._replace(is_chain=False))
         self.pool, self.why_no_graph = None, "it keeps its layers' results, and a graph would hold each of them twice"
+
+    def needs_less_than(self, size: float) -> bool:
+        """In bytes, for its fused forward pass. False where torch's allocator keeps no count."""
+        return 0 < self.similar.needs.get((), 0) < size
 
     def wants_weights(self, level: Level) -> bool:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)

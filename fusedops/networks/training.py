@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fusedops import _compat
 from fusedops.graphs import slots
-from fusedops.graphs.nested import bytes_of, refilled, tensors_in
+from fusedops.graphs.nested import refilled, tensors_in
 from fusedops.graphs.policy import Fate
 from fusedops.networks import checks, evaluation, recognition, repeats, replays, signatures, snapshots, surroundings
 from fusedops.networks.draws import Draws
@@ -71,12 +71,6 @@ def _reached(y: Tensor, leaves: Sequence[Tensor]) -> list[int]:
         seen |= new
     found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return [index for index, leaf in enumerate(leaves) if id(leaf) in found]
-
-
-def _is_too_small(plan: Plan, inputs: Sequence[Tensor]) -> bool:
-    """For a snapshot. The need is 0 where torch's allocator keeps no count."""
-    least = plan.method.least_needs[any(plan.requires_grad[plan.count :])]
-    return least > 0 and 0 < plan.similar.needs[()] < least * bytes_of(inputs)
 
 
 def _apart(gradients: Gradients) -> Gradients:
@@ -149,7 +143,7 @@ class Visit:
         y, *others = tensors_in(self._kept.result)
         if others:
             raise Unusual(SEVERAL_RESULTS)
-        if _is_too_small(plan, self._inputs):
+        if plan.needs_less_than(plan.least_need):
             raise Unusual("it needs a gradient, and is so small that it would take more memory than as written")
         if () not in plan.reached:
             plan.reached[()] = _reached(y, self._kept.leaves)

@@ -12,7 +12,8 @@ import torch
 import fusedops
 from fusedops import _native
 from fusedops.graphs import cuda, slots, threads
-from fusedops.networks import training
+from fusedops.networks import patching
+from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
 from tests.host import graphs as host_graphs
 from tests.networks import diffusion, families
@@ -44,11 +45,13 @@ def forget(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _afresh(monkeypatch, forget, fused_without_tf32):
+def _afresh(request, monkeypatch, forget, fused_without_tf32):
     """The checks would hide a fault from a test, so they are off unless it asks for `checked`."""
     monkeypatch.setenv("FUSEDOPS_CHECKS", "0")
     families.make_plain_ops_a_judge(monkeypatch)
-    monkeypatch.setattr(training, "_is_too_small", lambda *_: False)  # The tests' calls are all small.
+    if "as_by_default" not in request.fixturenames:  # The tests' calls are small, and many would run as written.
+        monkeypatch.setattr(Plan, "needs_less_than", lambda *_: False)
+        monkeypatch.setattr(patching, "_LEAST_FOR_A_BARE_CONVOLUTION", 0)
     forget()
     yield
     forget()
@@ -72,6 +75,11 @@ def bytes_in_pools():
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     return lambda: sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0))
+
+
+@pytest.fixture
+def as_by_default():
+    """Calls that are too small to gain run as written."""
 
 
 @pytest.fixture

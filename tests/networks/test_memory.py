@@ -2,16 +2,16 @@
 
 import contextlib
 import gc
+import itertools
 
 import pytest
 import torch
 
 from fusedops.graphs import cuda, policy
 from fusedops.graphs.nested import bytes_of
-from fusedops.networks import evaluation, training
+from fusedops.networks import evaluation
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
-from fusedops.networks.training import _is_too_small
 from fusedops.ops import styled_act
 from fusedops.ops.training import convolution
 from tests.networks import sides
@@ -117,10 +117,10 @@ def test_so_does_a_backward_pass(gans, monkeypatch):
     assert len(calls) >= 2
 
 
+@pytest.mark.usefixtures("as_by_default")
 @pytest.mark.parametrize(("need", "is_fused"), [(0, True), (0.3, False), (0.6, False), (1, True)])
 def test_a_gradient_runs_as_written_if_its_snapshot_would_outweigh_the_saving(gans, monkeypatch, need, is_fused):
     """The need is in multiples of the weights. It is 0 where torch keeps no count."""
-    monkeypatch.setattr(training, "_is_too_small", _is_too_small)
     both = sides.Sides(gans)
     discriminator = both.programs[1].discriminator
     size = need * bytes_of([*discriminator.parameters(), *discriminator.buffers(), torch.empty(2, *both.shape[1:])])
@@ -158,3 +158,13 @@ def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, mo
     graph.replay()
     assert not clearings
     assert torch.equal(y, torch.mm(x, x))
+
+
+@pytest.mark.usefixtures("as_by_default")
+def test_of_the_generators_only_stylegan3_r_can_be_too_small_for_its_snapshot(pair, monkeypatch, family):
+    plain, fast = pair
+    counts = itertools.count(step=8)
+    monkeypatch.setattr(cuda, "allocated", lambda _: next(counts))
+    z = latents(plain).requires_grad_()
+    assert_same(*(draw(network, z) for network in (fast, plain)))
+    assert isinstance(learned.outcomes[getattr(fast, "synthesis", fast)], Plan) == (family != "stylegan3-r")

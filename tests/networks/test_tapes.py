@@ -112,3 +112,15 @@ def test_a_layer_that_is_never_accelerated_is_seldom_looked_at(fork, monkeypatch
     monkeypatch.setattr(patching._Entry, "_obstacle", obstacle)
     assert_same_calls(plain, fast, 6)
     assert any(isinstance(plan, Plan) and plan.tape and not plan.pool for plan in learned.plans.values())
+
+
+@pytest.mark.usefixtures("as_by_default")
+@pytest.mark.parametrize(("least", "is_fused"), [(2 * 24 * (16 + 24 * 9) + 1, False), (2 * 24 * (16 + 24 * 9), True)])
+def test_a_convolution_by_itself_is_fused_only_if_it_is_large(edited, monkeypatch, launches, least, is_fused):
+    """Its input counts, and so do its weights for each image."""
+    plain, fast = edited({})
+    x, z = torch.randn(2, 24, 4, 4).to(latents(plain)), latents(plain)
+    assert not launches(fast.conv1.conv, x, z)
+    monkeypatch.setattr(patching, "_LEAST_FOR_A_BARE_CONVOLUTION", least)
+    assert ("modulate" in launches(fast.conv1.conv, x, z)) == is_fused
+    assert_same(fast.conv1.conv(x, z), plain.conv1.conv(x, z))

@@ -31,6 +31,7 @@ ADAPTIVE_NORMS = {
 }
 # Up to this many elements, a block's kernels leave room on the GPU for its shortcut to run beside them in a graph.
 _MOST_BESIDE = 1 << 22
+_MOST_TOGETHER = 16  # Linear layers. A copy of all their weights would be the peak of a call with one small image.
 
 
 class Sum(NamedTuple):
@@ -53,11 +54,13 @@ def gain_of(layer: Twin) -> float:
 
 
 def _together(x: Tensor, linears: Sequence[Twin], batch: int, more_bias: Sequence[Tensor] = ()) -> Tensor:
-    """The results of all the layers side by side, from one product."""
+    """The results of all the layers side by side, from a few products."""
     require(x.dim() == 2 and all(expect(layer, "torch.Linear").bias is not None for layer in linears))
-    weight, bias = torch.cat([layer.weight for layer in linears]), torch.cat([layer.bias for layer in linears])
+    groups = [linears[first : first + _MOST_TOGETHER] for first in range(0, len(linears), _MOST_TOGETHER)]
+    products = [functional.linear(x, torch.cat([layer.weight for layer in group])) for group in groups]
+    bias = torch.cat([layer.bias for layer in linears])
     bias = bias + torch.cat(list(more_bias)) if more_bias else bias
-    return functional.linear(x, weight, bias).float().expand(batch, -1)
+    return (torch.cat(products, 1) + bias).float().expand(batch, -1)
 
 
 class Conditions:

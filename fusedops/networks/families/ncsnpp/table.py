@@ -33,7 +33,7 @@ def _network(name: str, digests: Mapping[str, str], step: Callable[..., Any], *n
         is_chain=True,
         pool=Pool.MAIN,
         most_replayed=128,
-        least_needs=(0.65, 1.25),
+        least_need=lambda _, is_trained: 1.3 if is_trained else 0.65,
         reads_no_value=True,
         nested_settings=nested_settings,
         has_second_derivative=False,

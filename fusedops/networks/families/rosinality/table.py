@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from fusedops.networks.families.rosinality import discriminator, generator, reading
-from fusedops.networks.families.shared import dense, gradfix, residual
+from fusedops.networks.families.shared import dense, gradfix
 from fusedops.networks.methods import PLAIN, Family, Method, Pool, Shape, Spellings, Unshaped
 
 _spellings = functools.partial(Spellings, keeps_dtype=True)
@@ -55,6 +55,7 @@ METHODS = [
         ),
         tensors=_CONVOLUTION,
         is_entry=True,
+        is_bare_convolution=True,
     ),
     Method(
         "StyledConv.forward",
@@ -80,6 +81,7 @@ METHODS = [
         spellings=_spellings(_CONVOLUTION_FLAGS, ("649256359e0fa330", "fed8fb6d7547c0e7")),
         tensors=_CONVOLUTION,
         is_entry=True,
+        is_bare_convolution=True,
     ),
     Method(
         "StyledConv.forward",
@@ -129,7 +131,7 @@ METHODS = [
         is_chain=True,
         is_for_training=True,
         pool=Pool.FROZEN_DISCRIMINATOR,
-        least_needs=residual.LEAST_NEEDS,
+        least_need=lambda _, is_trained: 0.75 if is_trained else 0.5,
         ignores_layout=True,
         weight_switch=gradfix.WITH_SHARED_WEIGHTS,
     ),

@@ -18,7 +18,6 @@ from fusedops.ops.training.convolution import conv2d
 from fusedops.ops.training.residual_block import Leak, activate, activate_and_add, activate_and_blur
 from fusedops.ops.upfirdn2d import upfirdn2d
 
-LEAST_NEEDS = 0.4, 0.75  # For `Method.least_needs`.
 _RESIDUAL_GAIN = math.sqrt(0.5)
 
 

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from fusedops.networks.draws import with_our_torch
-from fusedops.networks.families.shared import dense, gradfix, residual
+from fusedops.networks.families.shared import dense, gradfix
 from fusedops.networks.families.stylegan2 import augmentation, discriminator, generator
 from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Spellings, Unshaped
 from fusedops.networks.twins import Twin
@@ -58,6 +58,7 @@ METHODS = [
         {"bbd54af3599cd5e6": "stylegan3", "6de491aedebc0c2e": PLAIN},
         generator.convolution,
         is_entry=True,
+        is_bare_convolution=True,
     ),
     Method(
         "SynthesisLayer.forward",
@@ -123,7 +124,7 @@ METHODS = [
         is_chain=True,
         is_for_training=True,
         pool=Pool.FROZEN_DISCRIMINATOR,
-        least_needs=residual.LEAST_NEEDS,
+        least_need=lambda _, is_trained: 0.9 if is_trained else 1.3,
         ignores_layout=True,
         uses_float16=uses_float16,
         weight_switch=gradfix.WITH_SHARED_WEIGHTS,

@@ -17,7 +17,7 @@ from fusedops.networks.twins import Twin
 from fusedops.ops import filtered_lrelu, modulated_conv2d
 from fusedops.ops.modulated_conv2d import Modulation
 from fusedops.ops.routes import needs_gradient
-from fusedops.ops.styled_act import Activation
+from fusedops.ops.styled_act import Activation, ToRgb
 from fusedops.ops.training.gradients import Differentiable
 
 
@@ -73,6 +73,14 @@ def _product(layer: Twin, source: Features, w: Tensor, bias: Tensor | None) -> T
     return modulated_conv2d.multiply(x, weights)
 
 
+def _to_rgb(layer: Twin, source: Features, w: Tensor) -> Tensor:
+    """For features with no spare channels, which a product would need a padded copy of."""
+    m = on_side_stream(lambda: _modulation(layer, w))
+    assert m.input_gain is not None
+    rgb = ToRgb(m.weight.flatten(1), m.styles * m.input_gain, m.weight_gain, layer.bias)
+    return flow.Image(source, rgb).tensor().half()
+
+
 def _convolved(layer: Twin, x: Features, w: Tensor, dtype: torch.dtype) -> Tensor:
     """The pass adds the bias before it rounds, which is more accurate than leaving that to filtered_lrelu."""
     mode, padding = modes.current(), layer.weight.shape[-1] - 1
@@ -126,6 +134,8 @@ def layer(
     elif self.is_torgb and modes.current().needs_grad:
         # Path length does not reach this bias. As one of the product's weights it would get zeros in place of None.
         y, late_bias = _product(self, source, w, None), self.bias
+    elif self.is_torgb and source.x.shape[1] == inputs and flow.is_to_rgb(self.weight):
+        y = _to_rgb(self, source, w)
     else:
         y = _product(self, source, w, self.bias)
     gain, slope = (1.0, 1.0) if self.is_torgb else (math.sqrt(2), 0.2)

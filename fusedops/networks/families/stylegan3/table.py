@@ -6,6 +6,7 @@ from fusedops.networks.families.shared import gradfix
 from fusedops.networks.families.stylegan2.table import mapping_averages, uses_float16
 from fusedops.networks.families.stylegan3 import generator
 from fusedops.networks.methods import PLAIN, Arguments, Family, Method, Pool, Shape, Spellings, Unshaped
+from fusedops.networks.twins import Twin, label_of
 
 _INPUT: dict[str, Shape] = {
     "weight": ("outputs", "channels"),
@@ -17,6 +18,12 @@ _INPUT: dict[str, Shape] = {
 
 def _magnitudes(arguments: Arguments) -> tuple[str, ...]:
     return ("magnitude_ema",) if arguments.get("update_emas") else ()
+
+
+def _least_need(network: Twin, _: bool) -> float:
+    """With 1 x 1 convolutions alone, as in StyleGAN3-R, a fused layer keeps nearly all that the author's does."""
+    sizes = {layer.weight.shape[-1] for layer in network if label_of(layer) == "stylegan3.SynthesisLayer"}
+    return 10 if sizes == {1} else 0
 
 
 METHODS = [
@@ -32,6 +39,7 @@ METHODS = [
         {"8d5ca02f9bd8fd86": "stylegan3", "8afca75c1a57be1d": PLAIN},
         generator.convolution,
         is_entry=True,
+        is_bare_convolution=True,
     ),
     Method(
         "SynthesisInput.forward",
@@ -71,6 +79,7 @@ METHODS = [
         is_chain=True,
         is_open_to_forks=True,
         pool=Pool.MAIN,
+        least_need=_least_need,
         averages=_magnitudes,
         uses_float16=uses_float16,
         weight_switch=gradfix.WITH_WEIGHTS_PER_IMAGE,

@@ -83,7 +83,7 @@ class Method(NamedTuple):
     # For a chain. A call with a gradient keeps a copy of its inputs. Fusing makes up for that memory only if the call
     # needs this many times as much, and a smaller one runs as written. The flag tells whether weights are trained.
     least_need: Callable[[Twin, bool], float] = lambda *_: 0
-    # It is one convolution. Fusing that saves the GPU's time and none of Python's, so a small call runs as written.
+    # It is little more than a convolution. Fusing it saves none of Python's time, so a small call runs as written.
     is_bare_convolution: bool = False
     # It never reads a tensor of one element as a number.
     reads_no_value: bool = False

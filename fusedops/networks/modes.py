@@ -26,8 +26,8 @@ class Mode(NamedTuple):
 
     def is_arranged(self, dtype: torch.dtype) -> bool:
         """Whether to use the arrangements of weights that are quickest in a forward pass, which have no backward
-        kernel and are never split into TF32 products."""
-        return not self.needs_grad and not (self.rules.use_3xtf32 and dtype is torch.float32)
+        kernel and are never split for TF32."""
+        return not self.needs_grad and not (self.rules.splits_float32 and dtype is torch.float32)
 
 
 class _State(threading.local):

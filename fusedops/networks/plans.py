@@ -95,7 +95,7 @@ class Plan:
         self.similar = _similar(signature)
 
         self.averages: list[int] = []  # The inputs that a call may update.
-        self.use_3xtf32 = self.ignores_weight_switch = False
+        self.splits_float32 = self.ignores_weight_switch = False
         self.least_need = 0.0  # In bytes.
         if self.blueprint is not None:
             self._read_network(self.blueprint, given, inputs)
@@ -152,7 +152,7 @@ class Plan:
         self.least_need = method.least_need(twin, any(self.requires_grad[self.count :])) * bytes_of(inputs)
         is_mixed = method.uses_float16(twin, arguments)
         if is_mixed and not modulated_conv2d.tf32_switches()[0] and not recognition.switched_off(is_training=True):
-            self.use_3xtf32 = modulated_conv2d.is_3xtf32_quicker(self.device)
+            self.splits_float32 = modulated_conv2d.is_splitting_quicker(self.device)
         if self.needs_grad and self.averages:
             raise Unusual("it needs a gradient and updates a moving average")
         # With nothing fused, the copy of its inputs would take it past the author's peak of memory.
@@ -193,7 +193,7 @@ class Plan:
         return any(self.count <= index < len(self.requires_grad) for index in level.wanted)
 
     def mode(self, is_fused: bool, draws: Draws) -> modes.Mode:
-        return modes.Mode(is_fused, draws, self._verdicts, self.needs_grad, Rules(self.use_3xtf32), self.autocast)
+        return modes.Mode(is_fused, draws, self._verdicts, self.needs_grad, Rules(self.splits_float32), self.autocast)
 
     def begin(self, inputs: Sequence[Tensor], mode: modes.Mode) -> Any:
         """The part of the call that a graph can replay."""

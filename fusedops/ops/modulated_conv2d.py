@@ -115,8 +115,8 @@ def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype is not torch.float32 or tf32_switches()[0]
 
 
-def is_3xtf32_quicker(device: torch.device) -> bool:
-    """Whether three TF32 products take less time than one in float32."""
+def is_splitting_quicker(device: torch.device) -> bool:
+    """Whether a TF32 product, with its correction and the splitting, takes less time than one in float32."""
     if device.type != "cuda":
         return True  # The host stand-in.
     capability, name = _card(device)

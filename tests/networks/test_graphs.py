@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+from fusedops import _compat
 from fusedops._compat import tf32_switches
 from fusedops.graphs import cuda, policy, slots
 from fusedops.ops import modulated_conv2d
@@ -179,3 +180,28 @@ def test_style_mixing_still_draws_in_python(pair, family):
             images.append(network(styles, randomize_noise=False)[0])
         assert_same(images[1], images[0])
     assert recordings() > 0
+
+
+@on_a_gpu
+def test_a_device_that_is_not_the_current_one_gets_graphs(pair, monkeypatch):
+    """With one GPU, the current device can only seem to be another."""
+    current = [1]
+
+    class Device(torch.cuda.device):
+        def __enter__(self):
+            current.append(self.idx)
+            return super().__enter__()
+
+        def __exit__(self, *error):
+            current.pop()
+            return super().__exit__(*error)
+
+    monkeypatch.setattr(torch.cuda, "device", Device)
+    monkeypatch.setattr(_compat, "current_device", lambda: current[-1])
+    plain, fast = pair
+    z = latents(plain)
+    assert not cuda.can_replay_on(z.device)
+    for _ in range(5):
+        assert_same(draw(fast, z), draw(plain, z))
+    assert recordings() > 0
+    assert current == [1]

@@ -127,7 +127,7 @@ def test_bad_arguments(weight, styles, options, message):
 
 
 @pytest.mark.parametrize(
-    ("capability", "name", "has_float16_cores", "gains_from_3xtf32"),
+    ("capability", "name", "has_float16_cores", "gains_from_splitting"),
     [
         ((6, 1), "NVIDIA GeForce GTX 1080", False, False),
         ((7, 0), "Tesla V100-SXM2-16GB", True, False),
@@ -142,8 +142,8 @@ def test_bad_arguments(weight, styles, options, message):
         ((12, 0), "NVIDIA GeForce RTX 5090", True, False),
     ],
 )
-def test_what_each_card_gains_from(monkeypatch, capability, name, has_float16_cores, gains_from_3xtf32):
+def test_what_each_card_gains_from(monkeypatch, capability, name, has_float16_cores, gains_from_splitting):
     module, card = importlib.import_module("fusedops.ops.modulated_conv2d"), torch.device("cuda", 0)
     monkeypatch.setattr(module, "_card", lambda _: (capability, name))
     assert module.has_tensor_cores(card, torch.float16) == has_float16_cores
-    assert module.is_3xtf32_quicker(card) == gains_from_3xtf32
+    assert module.is_splitting_quicker(card) == gains_from_splitting

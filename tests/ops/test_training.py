@@ -254,7 +254,7 @@ def test_split_products_stay_within_their_bound(kernel_device, kind, monkeypatch
         monkeypatch.setattr(
             convolution,
             "convolution",
-            lambda x, w, *rest, **options: whole(*(convolution._split(t)[0] for t in (x, w)), *rest, **options),
+            lambda x, w, *rest, **options: whole(*(convolution._high(t) for t in (x, w)), *rest, **options),
         )
     ours, twin = CONVOLUTIONS[kind]
     x, w = (random(s, torch.float32, kernel_device, "channels_last") for s in ([2, 512, 9, 9], [512, 512, 3, 3]))

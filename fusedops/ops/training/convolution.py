@@ -24,9 +24,10 @@ _MOST_PAIRED = 32  # Channels. cuDNN's weights' gradient takes twice as long for
 class Rules:
     """What the convolutions of one forward pass share."""
 
-    def __init__(self, use_3xtf32: bool = False, pairs_pixels: bool = True) -> None:
+    def __init__(self, splits_float32: bool = False, pairs_pixels: bool = True) -> None:
         self.pairs_pixels = pairs_pixels  # The images are channels-last, with no dilation and no groups.
-        self.use_3xtf32 = use_3xtf32  # A float32 convolution may be made of three TF32 ones.
+        # A float32 convolution, which has no groups, may be made of one in TF32 and a correction in bfloat16.
+        self.splits_float32 = splits_float32
         # Autograd does not tell a Python function which of its gradients a backward pass will use. So whoever starts
         # a pass that needs no weight's gradient says so here.
         self.skips_weights = False
@@ -48,10 +49,19 @@ class Site(NamedTuple):
     gain: float | None = None
 
 
-def _split(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two parts that add up to x exactly. TF32 holds the first, and the second to within 2 ** -20 of x."""
-    high = (x.view(torch.int32) & _TF32_BITS).view(torch.float32)
-    return high, x - high
+def _high(x: Tensor) -> Tensor:
+    """The bits that TF32 holds. The rest is below 2**-10 of x."""
+    return (x.view(torch.int32) & _TF32_BITS).view(torch.float32)
+
+
+def _split(x: Tensor, axis: int, place_of_rest: int) -> tuple[Tensor, Tensor]:
+    """The high part, and in bfloat16 the rest and the whole of x, side by side along this axis."""
+    high, shape = _high(x), [2 * size if index == axis else size for index, size in enumerate(x.shape)]
+    both = torch.empty(shape, dtype=torch.bfloat16, device=x.device, memory_format=torch.channels_last)
+    halves = both.chunk(2, axis)
+    torch.sub(x, high, out=halves[place_of_rest])
+    halves[1 - place_of_rest].copy_(x)
+    return high, both
 
 
 def _weights_gradient(y: Tensor, x: Tensor, site: Site) -> Tensor:
@@ -89,13 +99,11 @@ def _compute(which: int, operands: Sequence[Any], site: Site) -> Tensor:
     if site.gain is not None:
         w = torch.mul(w, site.gain, out=torch.empty_like(w, dtype=image.dtype, memory_format=site.layout))
     geometry = (site.stride, site.padding, site.dilation, which == X, spare, site.groups)
-    if not (site.rules.use_3xtf32 and w.dtype is torch.float32):
+    if not (site.rules.splits_float32 and w.dtype is torch.float32):
         return torch.convolution(image, w, None, *geometry)
-    (high, low), (w_high, w_low) = _split(image), _split(w)
-    result = convolution(low, w_high, geometry, tf32=True)
-    result += convolution(high, w_low, geometry, tf32=True)
-    result += convolution(high, w_high, geometry, tf32=True)
-    return result
+    # x * w is about high * w_high + rest * w + x * w_rest. The last two are small, so bfloat16 is enough for them.
+    (high, both), (w_high, w_both) = _split(image, 1, 0), _split(w, 0 if which == X else 1, 1)
+    return convolution(high, w_high, geometry, tf32=True).add_(torch.convolution(both, w_both, None, *geometry))
 
 
 class _Derivative(torch.autograd.Function):

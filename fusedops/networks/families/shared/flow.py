@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import Any, NamedTuple
+from typing import Any, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,16 +70,24 @@ class Features(Deferred):
         arrangement = modulated_conv2d.arrangement_for(m, dtype, self.shape[3], padding, blur is not None)
         return Convolution(modulated_conv2d.share(m, dtype, arrangement), m.weight.shape[0], padding, blur)
 
+    def _recomputing(self, written: Tensor, out: Output) -> ContextManager[object]:
+        x, act = self.x, self.act
+
+        def again() -> Any:
+            return styled_act.evaluate(x, act, out)[0]
+
+        return plain.recomputing(written, again, modes.current().rules)
+
     def convolve(self, convolution: Convolution, **act: Any) -> Features:
         """`act` are further fields of the result's Activation. These features cannot be used again."""
-        out, mode = modulated_conv2d.input_for(convolution.shared), modes.current()
+        out = modulated_conv2d.input_for(convolution.shared)
         x = self.write(out)
-        # The pass keeps its input, and the author's layer keeps one tensor, not two.
+        # The pass keeps its own input, so keeping x too would take twice the memory of the author's layer.
         is_made_again = convolution.shared.weights.requires_grad and not self.is_finished
-        again = functools.partial(styled_act.evaluate, self.x, self.act, out) if is_made_again else None
+        saving = self._recomputing(x, out) if is_made_again else contextlib.nullcontext()
         del self.x  # The caller still refers to this object, and the convolution needs the memory.
-        convolve = modulated_conv2d.convolve if mode.is_arranged(x.dtype) else _convolve_plainly
-        with plain.recomputing(x, lambda: again()[0], mode.rules) if again else contextlib.nullcontext():
+        convolve = modulated_conv2d.convolve if modes.current().is_arranged(x.dtype) else _convolve_plainly
+        with saving:
             y, pending = convolve(x, *convolution)
         return Features(y, pending._replace(**act))
 
@@ -120,7 +127,7 @@ def is_weight(weight: Tensor) -> bool:
 
 
 def is_fast(weight: Tensor, dtype: torch.dtype) -> bool:
-    return modulated_conv2d.has_tensor_cores(weight.device, dtype) or modes.current().rules.use_3xtf32
+    return modulated_conv2d.has_tensor_cores(weight.device, dtype) or modes.current().rules.splits_float32
 
 
 def is_to_rgb(weight: Tensor) -> bool:

@@ -20,9 +20,8 @@ from fusedops.networks.plans import Path, Plan
 
 _COPIES = 4  # Of each incoming gradient: ours and the program's, and each side's tensor that it is the gradient of.
 _SPARE = 1 << 27  # Bytes, for gaps between blocks.
-_LEAST_HALVED = (
-    3  # In multiples of the weights. A call that needs less would lose more by having their gradients twice.
-)
+# In multiples of the weights. A call that needs less would lose more by having their gradients twice.
+_LEAST_HALVED = 3
 
 
 def _making_room(

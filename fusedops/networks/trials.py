@@ -60,14 +60,16 @@ def _alias(tensor: Tensor) -> Tensor:
 
 def _try_and_undo(plan: Plan, inputs: Sequence[Tensor]) -> str | None:
     """The weights' old values wait on the host. A copy on the GPU would take a small call past the author's peak."""
-    own = [*(t.detach().clone() for t in inputs[: plan.count]), *map(_alias, inputs[plan.count :])]
+    own = [t.detach().clone() if i < plan.count or i in plan.averages else _alias(t) for i, t in enumerate(inputs)]
     leaves, before = evaluation.leaves_for(plan, [t.detach() for t in own]), list(map(offloading.to_host, own))
+    versions = [tensor._version for tensor in own]
     try:
         fault = _try(plan, leaves)
     finally:
         changed = [i for i, old in enumerate(before) if not torch.equal(leaves[i], old.to(plan.device))]
         for index in changed:
-            own[index].copy_(before[index])
+            if own[index]._version != versions[index]:  # Otherwise the edit is another thread's, and must stay.
+                own[index].copy_(before[index])
     is_changed = not set(changed) <= set(plan.averages)
     return "it changes one of its tensors, or one has a NaN" if is_changed else fault
 

@@ -8,7 +8,7 @@ import torch
 
 import fusedops
 from fusedops import _compat
-from fusedops.networks import repeats, wiring
+from fusedops.networks import repeats, trials, wiring
 from fusedops.networks.families.rosinality import plain as rosinality
 from fusedops.networks.families.rosinality import plain_styleclip
 from fusedops.networks.families.stylegan2 import plain as stylegan2
@@ -440,3 +440,21 @@ def test_it_may_change_its_own_numbers_and_lists(statements):
 @pytest.mark.parametrize("parameters", ["self, x=[]", "self, x=SCALE", "self, *, x", "network, x"])
 def test_parameters_that_may_hold_state(parameters):
     assert wiring.first_odd_line(ast.parse(f"def forward({parameters}): return x").body[0], ()) == 1
+
+
+def test_a_trial_does_not_undo_another_threads_step(edited, monkeypatch):
+    """As when a server draws from a generator that is being trained."""
+    plain, fast = edited(CONNECTED[rosinality])
+    attempt, z = trials._try, latents(plain)
+
+    def with_a_step(*given):
+        monkeypatch.setattr(trials, "_try", attempt)
+        for network in (plain, fast):
+            network.conv1.activate.bias.add_(1)
+        return attempt(*given)
+
+    monkeypatch.setattr(trials, "_try", with_a_step)
+    image = draw(fast, z)
+    assert trials._try is attempt
+    assert torch.equal(fast.conv1.activate.bias, plain.conv1.activate.bias)
+    torch.testing.assert_close(image, draw(plain, z), rtol=1e-3, atol=1e-3)

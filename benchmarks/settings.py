@@ -1,6 +1,6 @@
 """Times a generator where it is not left to itself: in a fork, with hooks, under autocast and beside another thread.
 
-Each cell is as written and then accelerated, in milliseconds by wall clock. The two sides alternate in one process.
+Each cell has the milliseconds by wall clock as written and accelerated, and their ratio. The sides alternate.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import json
+import operator
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterator
@@ -20,7 +21,7 @@ from families import DEVICE, WRAPPERS, Networks, load_sides, milliseconds, runni
 from generation import prepare
 
 Run = Callable[[], Any]
-_ROUNDS = 5
+_WARM_UPS = 12
 
 
 @contextlib.contextmanager
@@ -74,14 +75,17 @@ def gradient_step(networks: Networks, z: torch.Tensor) -> None:
     torch.autograd.grad(networks.generate(leaf).square().mean(), leaf)
 
 
-def compare(run: Run, passes: int) -> list[float]:
+def compare(run: Run, pairs: int) -> dict[str, float]:
+    """A host's speed drifts by more than the 3% that matters here. So the ratio is the median over pairs of
+    neighbouring calls, whose order alternates too."""
     times: dict[str, list[float]] = {"ops": [], "accelerated": []}
-    milliseconds(run, 1, 12)
-    for _ in range(_ROUNDS):
-        for side, found in times.items():
+    milliseconds(run, 1, _WARM_UPS)
+    for pair in range(pairs):
+        for side in sorted(times, reverse=pair % 2 == 0):
             with running(side):
-                found.append(milliseconds(run, passes))
-    return [round(statistics.median(found), 2) for found in times.values()]
+                times[side].append(milliseconds(run, 1, 0))
+    found = {**times, "ratio": list(map(operator.truediv, *times.values()))}
+    return {name: round(statistics.median(values), 3) for name, values in found.items()}
 
 
 def main() -> None:
@@ -91,7 +95,7 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--pixels", type=int, default=1024)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8], help="the first also takes a gradient step")
-    parser.add_argument("--passes", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=60)
     options = parser.parse_args()
     load_sides(options.checkout, options.family, alone=True)
     networks = prepare(options.family, options.pixels)
@@ -103,7 +107,7 @@ def main() -> None:
         for label, run in work.items():
             try:
                 with SETTINGS[name](networks, run) as within:
-                    row[label] = compare(within, options.passes)
+                    row[label] = compare(within, options.pairs)
             except (AssertionError, RuntimeError) as error:  # Some networks refuse autocast.
                 row[label] = type(error).__name__
         print(json.dumps(row), flush=True)

@@ -18,6 +18,8 @@ from fusedops.graphs.policy import Layout
 # Before 2.3, only the capturing stream's allocations go to a graph's pool (pytorch#114320).
 IS_SUPPORTED = _compat.TORCH_VERSION >= (2, 3)
 _IS_COUNTED = _compat.TORCH_VERSION >= (2, 0)
+_NO_POOL, _DEFAULT_STREAM = (0, 0), 0  # As `torch.cuda.memory_snapshot` names them.
+_SMALLEST_BLOCK = 512  # Bytes. Our captures leave such blocks on their streams, for torch's Philox seed and offset.
 
 _private: Any = torch._C
 _empty_cache = getattr(_private, "_cuda_emptyCache", None)  # torch's own, before `watch_allocator` wraps it.
@@ -73,10 +75,19 @@ def empty_cache() -> None:
         _empty_cache()
 
 
+def _may_serve_a_graph(segment: dict[str, Any]) -> bool:
+    """A graph that allocated nothing has no pool. But the default stream cannot be captured, so the graph's workspace
+    is a block that was allocated on another one."""
+    if segment["segment_pool_id"] != _NO_POOL:
+        return segment["segment_pool_id"] not in self_contained
+    sizes = [block["size"] for block in segment["blocks"] if block["state"] == "active_allocated"]
+    return segment["stream"] != _DEFAULT_STREAM and max(sizes, default=0) > _SMALLEST_BLOCK
+
+
 def free_cublas_workspaces() -> bool:
     """cuBLAS keeps a workspace for each thread and stream, and torch can only free them all. So they stay if a graph,
     such as the program's own, might use one from outside its pool. Returns whether they were freed."""
-    is_safe = {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} <= {(0, 0), *self_contained}
+    is_safe = not any(map(_may_serve_a_graph, torch.cuda.memory_snapshot()))
     if is_safe:
         _private._cuda_clearCublasWorkspaces()
     return is_safe

@@ -71,3 +71,23 @@ def test_the_graphs_hear_of_the_allocator_in_order(monkeypatch):
     torch._C._cuda_emptyCache()
     torch._C._cuda_setMemoryFraction(0.5, 1)
     assert heard == ["free", (), (0.5, 1), {1: 0.5}]
+
+
+@pytest.mark.parametrize(
+    ("pool", "stream", "size", "state", "is_freed"),
+    [
+        ((0, 0), 0, 1 << 25, "active_allocated", True),
+        ((0, 0), 77, 1 << 25, "active_allocated", False),
+        ((0, 0), 77, 1 << 17, "active_allocated", False),
+        ((0, 0), 77, 1 << 25, "inactive", True),
+        ((0, 0), 77, 512, "active_allocated", True),
+        ((0, 1), 77, 1 << 25, "active_allocated", True),
+        ((0, 2), 77, 1 << 25, "inactive", False),
+    ],
+)
+def test_workspaces_stay_while_another_graph_might_use_one(monkeypatch, pool, stream, size, state, is_freed):
+    segment, clearings = {"segment_pool_id": pool, "stream": stream, "blocks": [{"size": size, "state": state}]}, []
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: [segment])
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1), raising=False)
+    monkeypatch.setattr(cuda, "self_contained", {(0, 1)})
+    assert (cuda.free_cublas_workspaces(), bool(clearings)) == (is_freed, is_freed)

@@ -147,14 +147,21 @@ def test_a_capture_leaves_nothing_allocated(pair):
 
 
 @on_a_gpu
-def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, monkeypatch):
+@pytest.mark.usefixtures("bytes_in_pools")
+@pytest.mark.parametrize("allocates", [True, False])
+def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, monkeypatch, allocates):
     x, graph, clearings = torch.randn(64, 64, device=kernel_device), torch.cuda.CUDAGraph(), []
-    torch.mm(x, x)
-    with torch.cuda.graph(graph):
-        y = torch.mm(x, x)
-    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1))
-    generate(pair[1])
-    assert recordings()
+    y, stream = None if allocates else torch.empty_like(x), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.mm(x, x)
+    with torch.cuda.graph(graph, stream=stream):
+        y = torch.mm(x, x, out=y)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1))
+        generate(pair[1])
+        assert recordings()
+        torch.cuda.empty_cache()
     graph.replay()
     assert not clearings
     assert torch.equal(y, torch.mm(x, x))

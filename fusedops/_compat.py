@@ -232,6 +232,17 @@ def unowned(x: torch.Tensor) -> torch.Tensor:
         return x.detach().new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
 
 
+def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """It takes a shape, strides and a dtype. A GPU must then be the current one, since the function that torch keeps
+    for its compiled code skips the dispatcher and its device guard."""
+
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return getattr(guards, "_empty_strided_cuda", public) if device.type == "cuda" else public
+
+
 def has_tensor(storage: torch.UntypedStorage) -> bool:
     """Whether anything but this object uses the memory. From torch 2.3."""
     return bool(torch._C._storage_Use_Count(storage._cdata) > 1)

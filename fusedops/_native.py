@@ -102,14 +102,18 @@ def _examine(device: int) -> _Gpu:
     )
 
 
+def _tell_listeners(name: str, fields: tuple[Any, ...]) -> None:
+    for listener in listeners.copy():
+        listener(name, fields)
+
+
 def launch(name: str, x: torch.Tensor, *fields: object) -> None:
     """Queue a kernel on the current stream of x's device, which `serves` has accepted.
 
     `fields` fill the launcher's parameter struct in the order of csrc/binding/reader.h. A tensor is its address.
     """
     if listeners:
-        for listener in listeners.copy():
-            listener(name, fields)
+        _tell_listeners(name, fields)
     device = x.get_device()
     if device == current_device():
         failure = getattr(_binary, name)(device, raw_stream(device), *fields)
@@ -118,6 +122,26 @@ def launch(name: str, x: torch.Tensor, *fields: object) -> None:
             failure = getattr(_binary, name)(device, raw_stream(device), *fields)
     if failure is not None:
         raise RuntimeError(f"fusedops.{name} failed on {x.device} for {x.dtype} {list(x.shape)}: {failure}")
+
+
+def launcher(name: str) -> Callable[..., str | None]:
+    """For a step of a tape. It takes a device's number, a stream, and then the fields of `launch`."""
+    function: Callable[..., str | None] = getattr(_binary, name)
+    return function
+
+
+def _at_launch(name: str, arguments: tuple[Any, ...]) -> None:
+    _tell_listeners(name, arguments[2:])
+
+
+def run_steps(x: torch.Tensor, steps: tuple[Any, ...], values: list[Any]) -> Any:
+    """As csrc/binding/tapes.h describes it, on x's device. The first two values become its number and its stream."""
+    device = x.get_device()
+    if device != current_device():
+        with torch.cuda.device(device):
+            return run_steps(x, steps, values)
+    values[:2] = device, raw_stream(device)
+    return _binary.run_steps(steps, values, _at_launch if listeners else None)
 
 
 def record(name: str, x: torch.Tensor, fields: list[object]) -> bytes:

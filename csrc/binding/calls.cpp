@@ -25,10 +25,7 @@ bool append(const Result& list, PyObject* item) { return item && !PyList_Append(
 bool append(const Result& list, const Result& item) { return append(list, item.object); }
 
 // A visit may run Python, and another thread may then remove the item from its container.
-Result held(PyObject* borrowed) {
-  Py_IncRef(borrowed);
-  return Result(borrowed);
-}
+Result held(PyObject* borrowed) { return Result(owned(borrowed)); }
 
 // Calls visit(key, value) in the mapping's order, until that fails.
 template <class Visit>

@@ -5,6 +5,7 @@
 
 #include "binding/calls.h"
 #include "binding/reader.h"
+#include "binding/tapes.h"
 #include "binding/tensors.h"
 #include "platform/device.h"
 
@@ -106,6 +107,7 @@ PyMethodDef methods[] = {
     {"describe_torch", describe_torch, METH_VARARGS, nullptr},
     {"describe_call", describe_call, METH_VARARGS, nullptr},
     {"repeat", repeat, METH_VARARGS, nullptr},
+    {"run_steps", run_steps, METH_VARARGS, nullptr},
     {"tabulate", tabulate, METH_O, nullptr},
     {"probe", probe, METH_VARARGS, nullptr},
     {"driver_version", driver, METH_NOARGS, nullptr},

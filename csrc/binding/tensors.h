@@ -20,6 +20,12 @@ struct Result {
   int64_t integer() const { return object ? PyLong_AsLongLong(object) : -1; }
 };
 
+// A new reference, or null for null.
+inline PyObject* owned(PyObject* borrowed) {
+  Py_IncRef(borrowed);
+  return borrowed;
+}
+
 // Of a list or a tuple, and otherwise 0.
 inline Py_ssize_t length_of(PyObject* sequence) {
   return PyList_Check(sequence) ? PyList_Size(sequence) : PyTuple_Check(sequence) ? PyTuple_Size(sequence) : 0;

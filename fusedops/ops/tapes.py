@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import threading
-from typing import Any, Callable, Iterator, List, NamedTuple, Sequence, cast
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedops import _native
+from fusedops import _compat, _native
 from fusedops.ops import routes
 
 _ALIGNMENT = 16  # Launchers choose their kernels by it.
@@ -26,18 +27,29 @@ _ALIGNMENT = 16  # Launchers choose their kernels by it.
 _UNREPEATABLE = ("nondeterministic_seeded", "data_dependent_output", "dynamic_output_shape", "inplace_view")
 
 
-class _Step(NamedTuple):
-    function: Callable[..., Any]
-    arguments: list[Any]
-    reads: list[tuple[int, int]]  # For each argument that is filled in, its index and its slot.
-    writes: list[tuple[int | None, int]]  # For each new tensor, its index if the result has several, and its slot.
-    frees: list[int]  # The slots that no later step reads.
-
-
 class _Slot(NamedTuple):
-    """Stands for the value that has this number. The inputs come first."""
+    """Stands for the value that has this number."""
 
     number: int
+
+
+_DEVICE_AND_STREAM = _Slot(0), _Slot(1)  # The inputs come next.
+_WHOLE = -1
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any] | None
+    reads: list[tuple[int, int]]  # For each argument that is filled in, its index and its slot.
+    writes: list[tuple[int, int]]  # For each new tensor, its index in the result or `_WHOLE`, and its slot.
+    is_pure: bool  # Nothing but its result shows that it has run.
+    launcher: str | None
+
+    def packed(self, frees: list[int]) -> tuple[object, ...]:
+        """As csrc/binding/tapes.h describes it."""
+        reads, writes = (tuple(itertools.chain(*pairs)) for pairs in (self.reads, self.writes))
+        return self.function, self.arguments, self.options, reads, writes, tuple(frees), self.launcher
 
 
 def are_aligned(tensors: Sequence[Tensor]) -> bool:
@@ -65,10 +77,18 @@ class Tape:
     """It may have several parts, such as a forward and a backward pass. Each may read what the earlier ones made."""
 
     def __init__(self, parts: list[_Part], slots: int) -> None:
-        self._parts, self._slots = parts, slots
-        last_uses = {slot: step for part in parts for step in part.steps for _, slot in (*step.reads, *step.writes)}
-        for slot, step in last_uses.items():
-            step.frees.append(slot)
+        """Leaves out the steps whose results go unused, such as what an author's op prepares for a backward pass."""
+        self._parts: list[tuple[int, tuple[object, ...]]] = []
+        self._slots = slots
+        read_later = {slot.number for slot in _DEVICE_AND_STREAM}
+        for first_slot, steps in reversed(parts):
+            kept = []
+            for step in reversed(steps):
+                reads, writes = ({slot for _, slot in pairs} for pairs in (step.reads, step.writes))
+                if not (step.is_pure and writes.isdisjoint(read_later)):
+                    kept.append(step.packed(frees=sorted((reads | writes) - read_later)))
+                    read_later |= reads
+            self._parts.insert(0, (first_slot, tuple(reversed(kept))))
 
     def blank(self) -> list[Any]:
         """For one run through the parts. Between them it holds what the later ones need."""
@@ -78,16 +98,8 @@ class Tape:
         """The inputs must be aligned, and have the shapes, strides, dtypes and device that they had."""
         (first, steps), values = self._parts[part], values or self.blank()
         values[first : first + len(inputs)] = inputs
-        for function, constants, reads, writes, frees in steps:
-            arguments, result = constants.copy(), None
-            for index, slot in reads:
-                arguments[index] = values[slot]
-            result = function(*arguments)
-            for place, slot in writes:
-                values[slot] = result if place is None else result[place]
-            for slot in frees:
-                values[slot] = None
-        return cast(List[Tensor], result)
+        results: list[Tensor] = _native.run_steps(inputs[0], steps, values)
+        return results
 
 
 class _Unrepeatable(Exception):
@@ -108,10 +120,10 @@ class Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.obstacle: str | None = None
-        self._parts = [_Part(0, [])]
+        self._parts = [_Part(len(_DEVICE_AND_STREAM), [])]
         # For each storage and dtype: the first tensor's slot, shape, strides and offset.
         self._origins: dict[tuple[StorageWeakRef, torch.dtype], tuple[_Slot, Any, Any, Any]] = {}
-        self._slots, self._thread = 0, threading.get_ident()
+        self._slots, self._thread = len(_DEVICE_AND_STREAM), threading.get_ident()
         for tensor in inputs:
             self._new_slot(tensor)
         if len(self._origins) < len(inputs) or any(0 in tensor.stride() and tensor.numel() > 1 for tensor in inputs):
@@ -144,7 +156,7 @@ class Recorder(TorchDispatchMode):
 
     def _end_part(self, results: Sequence[Tensor | None]) -> None:
         with self._noting():
-            self._add(_listed, map(self._reference, results))
+            self._add(_listed, map(self._reference, results), is_pure=False)
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Sequence[Any] = (), options: Any = None) -> Any:
         result = op(*arguments, **options or {})
@@ -175,16 +187,23 @@ class Recorder(TorchDispatchMode):
         self._slots += 1
         return self._slots - 1
 
-    def _add(self, function: Callable[..., Any], arguments: Any) -> _Step:
-        given = list(arguments)
+    def _add(
+        self,
+        function: Callable[..., Any],
+        arguments: Iterable[Any],
+        options: dict[str, Any] | None = None,
+        is_pure: bool = True,
+        launcher: str | None = None,
+    ) -> _Step:
+        given = tuple(arguments)
         reads = [(index, value.number) for index, value in enumerate(given) if isinstance(value, _Slot)]
-        step = _Step(function, given, reads, [], [])
+        step = _Step(function, given, options or None, reads, [], is_pure, launcher)
         self._parts[-1].steps.append(step)
         return step
 
     def _computed(self, function: Callable[..., Any], arguments: Any) -> _Slot:
         slot = self._new_slot()
-        self._add(function, arguments).writes.append((None, slot))
+        self._add(function, arguments).writes.append((_WHOLE, slot))
         return _Slot(slot)
 
     def _reference(self, value: Any, is_address: bool = False) -> Any:
@@ -199,20 +218,21 @@ class Recorder(TorchDispatchMode):
         offset = value.storage_offset() - start
         if offset == 0 and (is_address or (value.shape, value.stride()) == (shape, strides)):
             return slot
+        if offset == 0:
+            return self._computed(Tensor.as_strided, (slot, value.shape, value.stride()))
         return self._computed(_view, (slot, value.shape, value.stride(), offset))
 
     def _note_launch(self, name: str, fields: tuple[Any, ...]) -> None:
         if threading.get_ident() == self._thread:
             with self._noting():
                 given = [self._reference(field, is_address=True) for field in fields]
-                on_device = next(value for value in given if isinstance(value, _Slot))
-                self._add(_native.launch, (name, on_device, *given))
+                self._add(_native.launcher(name), (*_DEVICE_AND_STREAM, *given), is_pure=False, launcher=name)
 
     def _note_op(self, op: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
-        results = dict(enumerate(result)) if isinstance(result, (list, tuple)) else {None: result}
-        function, options = op, dict(options)
+        results = dict(enumerate(result)) if isinstance(result, (list, tuple)) else {_WHOLE: result}
+        function, options = op.op, dict(options)
         if "out" in options:
-            function, arguments = functools.partial(_with_out, op), [*arguments, options.pop("out")]
+            function, arguments = functools.partial(_with_out, function), [*arguments, options.pop("out")]
         is_odd = any(isinstance(value, Tensor) for value in options.values()) or op.namespace != "aten"
         reads_a_value = isinstance(result, (int, float)) and any(isinstance(value, Tensor) for value in arguments)
         if is_odd or reads_a_value or any(tag.name in _UNREPEATABLE for tag in op.tags):
@@ -221,12 +241,9 @@ class Recorder(TorchDispatchMode):
         if "empty" in op.__name__:
             if result.numel() and not _is_allocated_by_us():
                 raise _Unrepeatable("it may launch a kernel that is not fusedops' or torch's")
-            allocate = functools.partial(torch.empty_strided, dtype=result.dtype, device=result.device)
-            step = self._add(allocate, (result.shape, result.stride()))
+            step = self._add(_compat.allocator_on(result.device), (tuple(result.shape), result.stride(), result.dtype))
         elif new or op._schema.is_mutable:
-            step = self._add(
-                functools.partial(function, **options) if options else function, map(self._reference, arguments)
-            )
+            step = self._add(function, map(self._reference, arguments), options, is_pure=not op._schema.is_mutable)
         else:
             return  # It has only made a view.
         step.writes.extend((index, self._new_slot(tensor)) for index, tensor in new.items())

@@ -100,7 +100,7 @@ class Machine:
 
     def __getattr__(self, name):
         function = getattr(self.binary, name)
-        is_launcher = not name.startswith(("describe_", "record_")) and not name.endswith("_bytes")
+        is_launcher = not name.startswith(("describe_", "record_", "run_")) and not name.endswith("_bytes")
         return functools.partial(self._launch, name) if is_launcher else function
 
     def _launch(self, name, *fields):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _native
 from fusedops._compat import TORCH_VERSION
 
 if TORCH_VERSION < (2, 1):
@@ -48,7 +49,7 @@ def test_views_lists_edits_and_launches(kernel_device, mode):
         assert got[3] is ours[0]
 
 
-def test_an_intermediate_result_goes_after_its_last_use():
+def test_a_result_goes_after_its_last_use_and_an_unused_one_is_not_computed(kernel_device):
     alive, made = [], []
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
@@ -60,11 +61,35 @@ def test_an_intermediate_result_goes_after_its_last_use():
             made.append(weakref.ref(result))
             return result
 
-    x = torch.ones(4)
-    tape, _ = record(lambda x: [x.sin().cos().exp().log()], x)
+    x = torch.ones(4, device=kernel_device)
+    tape, _ = record(lambda x: [x.flip(0).neg(), x.sin().cos().exp().log()][1:], x)
     with Watch():
         tape.run([x])
     assert alive == [0, 1, 1, 1]
+
+
+def test_a_failed_step_is_an_error_and_keeps_nothing_alive(kernel_device, monkeypatch):
+    x = torch.ones(4, 4, device=kernel_device)
+    monkeypatch.setattr(_native, "launcher", lambda name: lambda *_: "no kernel image")
+    tape, _ = record(lambda x: [fusedops.bias_act(x + 1, act="lrelu")], x)
+    with pytest.raises(RuntimeError, match="bias_act failed: no kernel image"):
+        tape.run([x])
+    tape, _ = record(lambda x: [x @ x], x)
+    wrong = torch.ones(4, 3, device=kernel_device)
+    with pytest.raises(RuntimeError, match="shapes"):
+        tape.run([wrong])
+    reference = weakref.ref(wrong)
+    del wrong
+    assert reference() is None
+
+
+def test_a_tape_allocates_as_torch_does_in_and_out_of_inference_mode(kernel_device):
+    x = torch.ones(4, 4, device=kernel_device)
+    tape, _ = record(lambda x: [fusedops.bias_act(x, act="relu", gain=1)], x)
+    for is_inference in (True, False):
+        with torch.inference_mode(is_inference):
+            (y,) = tape.run([x])
+        assert (y.is_inference(), y.device, y.tolist()) == (is_inference, x.device, x.tolist())
 
 
 @pytest.mark.parametrize(

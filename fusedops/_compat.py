@@ -81,8 +81,7 @@ def backward_on_this_thread() -> ContextManager[Any]:
     return contextlib.nullcontext() if switch is None else switch(False)
 
 
-def is_autocasting() -> bool:
-    return bool(getattr(torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled)())
+is_autocasting: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled)
 
 
 def without_autocast(x: torch.Tensor) -> ContextManager[Any]:
@@ -218,10 +217,12 @@ def retains_graph() -> bool:
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
+count_function_modes: Callable[[], int] = getattr(torch._C, "_len_torch_function_stack", int)
+
+
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, such as the one behind `torch.set_default_device`."""
-    count = getattr(torch._C, "_len_torch_function_stack", int)()
-    return [torch._C._get_function_stack_at(index) for index in range(count)]
+    return [torch._C._get_function_stack_at(index) for index in range(count_function_modes())]
 
 
 def unowned(x: torch.Tensor) -> torch.Tensor:
@@ -264,15 +265,20 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
+_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)
+
+
 def tf32_switches() -> tuple[bool, bool]:
     """Whether float32 convolutions, and matrix products, may use TF32."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):  # Reading the older switches raises once a program has set these.
-        return cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
-    return cudnn.allow_tf32, matmul.allow_tf32
+    if _precision_of is not None:  # Reading the older switches raises once a program has set these.
+        return _precision_of("cuda", "conv") == "tf32", _precision_of("cuda", "matmul") == "tf32"
+    return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
 
 
 _SWITCH_NAMES = (
+    "cudnn_enabled",
+    "cudnn_benchmark",
+    "cudnn_deterministic",
     "deterministic_algorithms",
     "cublas_allow_fp16_reduced_precision_reduction",
     "cublas_allow_fp16_accumulation",
@@ -280,8 +286,8 @@ _SWITCH_NAMES = (
 _switch_readers = [getattr(torch._C, f"_get_{name}", _never) for name in _SWITCH_NAMES]
 
 
-def newer_switches() -> list[object]:
-    """Those that change which kernels run, and that an old torch lacks."""
+def kernel_switches() -> list[object]:
+    """The others that change which kernels run. An old torch lacks the last three."""
     return [read() for read in _switch_readers]
 
 

@@ -6,12 +6,19 @@ from typing import Any, Callable, Iterable
 
 from torch import Tensor
 
+_CONTAINERS = list, tuple, dict
+
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, Tensor) else []
+    tensors: list[Tensor] = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _CONTAINERS):
+            tensors += tensors_in(item)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+    return tensors
 
 
 def mapped(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:

@@ -24,7 +24,6 @@ from fusedops.networks.comparison import Samples
 from fusedops.networks.draws import Draws
 from fusedops.networks.evaluation import Gradients
 from fusedops.networks.plans import Path, Plan
-from fusedops.networks.schedules import Schedule
 from fusedops.networks.state import learned
 
 # Takes the inputs, a path, its cotangents and the random numbers.
@@ -42,7 +41,7 @@ _TRIAL_GAINS = (1, 16, 1, 1, 1)
 _ORDERS = ("its result", "a gradient", "a second derivative")
 
 
-class Route(enum.Enum):
+class Route(str, enum.Enum):  # Every call hashes one, and a plain Enum does that in Python.
     FUSED = "fused form"
     TAPE = "tape"
     GRAPH = "CUDA graph"
@@ -196,12 +195,12 @@ def allow(
     Ours normally runs first, so that it is the graph in use that is checked, and so that cuDNN tries its kernels for
     the convolutions that both sides share. A graph that does not exist yet is captured last, and then stays.
     """
-    if not CHECKS.is_on():
-        return True
-    schedule = plan.similar.schedules.setdefault((route, paths), Schedule())
+    schedule = plan.similar.schedules[route, paths]
     learned.budget.count_call()
-    is_repeat = schedule.has_passed
-    if not schedule.count_call() or not _compat.may_synchronize():
+    is_due, is_repeat = schedule.count_call(), schedule.has_passed
+    if (is_repeat and not is_due) or not CHECKS.is_on():
+        return True
+    if not is_due or not _compat.may_synchronize():
         return is_repeat
     if is_repeat and not _can_afford_repeat(plan.device):
         schedule.postpone()

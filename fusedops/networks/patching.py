@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 from types import FunctionType
-from typing import Any
+from typing import Any, MutableMapping
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,9 @@ from fusedops.networks.state import learned, scope
 from fusedops.networks.steps import AsWritten
 from fusedops.ops.routes import needs_gradient
 
-_DECLINES_BEFORE_RESTING, _CALLS_FOR_EACH_LOOK = 64, 31  # A prime, so that every layer gets its turn.
+_DECLINES_BEFORE_RESTING, _DECLINES_OF_A_NETWORK = 64, 8
+_CALLS_FOR_EACH_LOOK = 31  # A prime, so that every layer gets its turn.
+_PLAIN_TYPES = {Tensor, nn.Parameter}
 _LEAST_FOR_A_BARE_CONVOLUTION = 1 << 26  # Elements, of its input and of the author's weights for each image.
 
 
@@ -45,6 +47,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def _rests(declines: MutableMapping[Any, int], key: object, least: int) -> bool:
+    """Whether this call goes unexamined, in which case it is counted."""
+    count = declines.get(key, 0)
+    if count < least or count % _CALLS_FOR_EACH_LOOK == 0:
+        return False
+    declines[key] = count + 1
+    return True
 
 
 class _Entry:
@@ -62,13 +73,18 @@ class _Entry:
             return self._function(*arguments, **options)
         if not self._is_method and modes.outer() is not None:
             return plans.step_or_function(self._function, arguments, options)
-        if not self._is_in_scope(arguments, options) or self._is_resting():
+        if not self._is_in_scope(arguments, options):
+            return self._function(*arguments, **options)
+        # Examining each call of a layer that is never accelerated would slow its network by a few percent.
+        if _rests(learned.declines, (self, torch.is_grad_enabled()), _DECLINES_BEFORE_RESTING):
             return self._function(*arguments, **options)
         switch = recognition.switched_off(self._method.is_for_training)
         obstacle = switch or self._obstacle(arguments, options)
         if obstacle:
             self._note(arguments, AsWritten(obstacle), is_switched_off=bool(switch))
             result = self._function(*arguments, **options)
+        elif self._method.pool and _rests(learned.unknown_networks, arguments[0], _DECLINES_OF_A_NETWORK):
+            result = self._as_written(arguments, options)  # So would walking a network for the same unknown layer.
         elif self._method.entry is not None:
             result = self._method.entry(self._function, self._accelerated, *arguments, **options)
         else:
@@ -77,24 +93,19 @@ class _Entry:
             self._announce(arguments[0])
         return result
 
-    def _is_resting(self) -> bool:
-        """Looking at each call of a layer that is never accelerated would slow its network by a few percent."""
-        key = self, torch.is_grad_enabled()
-        declines = learned.declines.get(key, 0)
-        if declines < _DECLINES_BEFORE_RESTING or declines % _CALLS_FOR_EACH_LOOK == 0:
-            return False
-        learned.declines[key] = declines + 1
-        return True
-
     def _note(self, arguments: tuple[Any, ...], outcome: Plan | AsWritten, is_switched_off: bool = False) -> None:
         if self._is_method:
             learned.outcomes[arguments[0]] = outcome
         if isinstance(outcome, Plan):
             learned.declines[self, torch.is_grad_enabled()] = 0
+            if self._method.pool:
+                learned.unknown_networks.pop(arguments[0], None)
             log.note(self._bare, "is accelerated")
             return
         if not is_switched_off and (self._method.is_fork or not self._method.pool):
             learned.declines[self, torch.is_grad_enabled()] += 1
+        if self._method.pool and outcome.culprit is not None:
+            learned.unknown_networks[arguments[0]] = learned.unknown_networks.get(arguments[0], 0) + 1
         log.note(self._bare, f"runs as written: {outcome.reason}")
 
     def _announce(self, network: nn.Module) -> None:
@@ -114,7 +125,7 @@ class _Entry:
 
     def _obstacle(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
         tensors = tensors_in((arguments, options))
-        if not tensors or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        if not tensors or not _PLAIN_TYPES.issuperset(map(type, tensors)):
             return "its inputs are not plain tensors"
         if not (self._method.is_chain or self._method.finish) and needs_gradient(tensors):
             return plans.NOT_A_WHOLE_NETWORK
@@ -152,6 +163,9 @@ class _Entry:
         if not isinstance(result, AsWritten):
             return result
         self._note(arguments, result)
+        return self._as_written(arguments, options)
+
+    def _as_written(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._method.is_chain:
             slots.make_room(tensors_in((arguments, options))[0].device)
         _thread.is_distrusting = self._bare in learned.distrusted

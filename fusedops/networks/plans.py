@@ -5,6 +5,7 @@ Anything unusual runs as written. Losing speed in a rare program is a fair price
 
 from __future__ import annotations
 
+import collections
 import copy
 import inspect
 from types import FunctionType
@@ -53,7 +54,8 @@ class Similar:
 
     def __init__(self) -> None:
         self.needs: dict[Path, int] = {}  # The bytes that each takes, fused.
-        self.schedules: dict[Hashable, Schedule] = {}  # Of the checks, by route and paths.
+        # Of the checks, by route and paths.
+        self.schedules: dict[Hashable, Schedule] = collections.defaultdict(Schedule)
 
 
 def _leaves(value: Any) -> Iterator[object]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import torch
 from torch import Tensor
 
-from fusedops._compat import CAN_RECORD_OPS, without_autocast
+from fusedops._compat import CAN_RECORD_OPS, is_autocasting, without_autocast
 from fusedops.graphs.nested import tensors_in
 from fusedops.networks import evaluation, log
 from fusedops.networks.draws import Draws
@@ -104,6 +104,8 @@ class Repeats:
 
     def _run(self, given: Sequence[Tensor], part: int, values: list[Any]) -> list[Tensor]:
         """The tape has its own casts."""
+        if not (self.paths or is_autocasting()):  # A single layer's call would feel the two contexts.
+            return self._tape.run(given, part, values)
         with without_autocast(given[0]), torch.no_grad() if self.paths else contextlib.nullcontext():
             return self._tape.run(given, part, values)
 

@@ -13,7 +13,7 @@ from typing import Any, Dict, Hashable, NamedTuple, Sequence, Tuple
 import torch
 from torch import Tensor, nn
 
-from fusedops._compat import autocast_dtype, function_modes, newer_switches, tf32_switches
+from fusedops._compat import autocast_dtype, count_function_modes, kernel_switches, tf32_switches
 from fusedops.graphs.keys import frozen
 from fusedops.networks import recognition
 from fusedops.networks.callees import Callees
@@ -33,23 +33,15 @@ class Signature(NamedTuple):
 
 
 def switches(device: torch.device) -> tuple[Hashable, ...]:
-    cudnn = torch.backends.cudnn
-    return (
-        *tf32_switches(),
-        modulated_conv2d.has_tensor_cores(device, torch.float32),
-        cudnn.enabled,
-        cudnn.benchmark,
-        cudnn.deterministic,
-        *newer_switches(),
-        torch.get_default_dtype(),
-    )
+    has_tensor_cores = modulated_conv2d.has_tensor_cores(device, torch.float32)
+    return (*tf32_switches(), *kernel_switches(), has_tensor_cores, torch.get_default_dtype())
 
 
 def is_trained(network: nn.Module) -> bool:
-    """Whether any of its tensors needs a gradient. DataParallel's replicas have no parameters, and count as trained."""
-    found = describe_call((), network, (), frozen)  # `parameters()` would walk the modules in Python.
-    assert found is not None
-    return "_is_replica" in vars(network) or any(map(_requires_grad, found[2]))
+    """Whether any of its tensors needs a gradient. DataParallel's replicas have no parameters, and count as trained.
+    False if a layer has a hook: the network then runs as written, and the rest of the walk would only slow it."""
+    found = describe_call((), network, recognition.HOOKS, frozen)  # `parameters()` would walk the modules in Python.
+    return found is not None and ("_is_replica" in vars(network) or any(map(_requires_grad, found[2])))
 
 
 def of_call(
@@ -67,5 +59,5 @@ def of_call(
         numbers += (frozen(operator.attrgetter(path)(module)),)
     requires_grad = tuple(map(_requires_grad, inputs)) if torch.is_grad_enabled() else ()
     device = inputs[0].device
-    modes = switches(device), len(function_modes()), autocast_dtype(device)
+    modes = switches(device), count_function_modes(), autocast_dtype(device)
     return Signature(called, (layout, requires_grad if any(requires_grad) else (), modes), numbers), inputs

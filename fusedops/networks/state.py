@@ -51,6 +51,8 @@ class Learned:
         self.outcomes: weakref.WeakKeyDictionary[object, Plan | AsWritten] = weakref.WeakKeyDictionary()  # By module.
         # By entry and grad mode, the calls since the last one that was accelerated.
         self.declines: collections.Counter[tuple[object, bool]] = collections.Counter()
+        # For a whole network with unknown code, its calls since it was last accelerated.
+        self.unknown_networks: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.budget = Budget()
         # By their ids. Unlike a WeakSet, this can be listed while another thread adds to it.
         self.awaiting_backward: weakref.WeakValueDictionary[int, Visit] = weakref.WeakValueDictionary()

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fusedops import _compat
-from fusedops.ops.routes import Way, route
+from fusedops.ops.routes import TO_KERNEL, route
+
+_HARMLESS_MODES = {"DeviceContext"}
 
 
 def on_device(device: torch.device) -> ContextManager[object]:
@@ -19,12 +21,12 @@ def on_device(device: torch.device) -> ContextManager[object]:
 
 
 def obstacle(tensors: Sequence[Tensor], needs_grad: bool, follows_autocast: bool) -> str | None:
-    way, reason, _ = route(tensors)
-    if way is not Way.KERNEL:
-        return reason
+    taken = route(tensors)
+    if taken is not TO_KERNEL:
+        return taken.reason
     if _compat.is_autocasting() and not (follows_autocast and _compat.CAN_SET_AUTOCAST):
         return "autocast is on"
-    if any(type(mode).__name__ != "DeviceContext" for mode in _compat.function_modes()):
+    if _compat.count_function_modes() and {type(mode).__name__ for mode in _compat.function_modes()} - _HARMLESS_MODES:
         return "a function mode is watching"
     if not needs_grad:
         return None

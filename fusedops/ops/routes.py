@@ -33,6 +33,9 @@ class Route(NamedTuple):
     is_fallback: bool = False  # The tensor is on an NVIDIA GPU, so the user expects the kernel.
 
 
+TO_KERNEL = Route(Way.KERNEL)
+
+
 class _Thread(threading.local):
     ignores_modes = False
 
@@ -103,7 +106,7 @@ def route(
     if not _native.serves(tensors[0]):
         obstacle = _native.obstacle(tensors[0])
         return Route(Way.REFERENCE, obstacle or "the tensor is not on an NVIDIA GPU", obstacle is not None)
-    return Route(Way.OPERATOR, "a dispatch mode or a fake tensor is watching") if is_watched else Route(Way.KERNEL)
+    return Route(Way.OPERATOR, "a dispatch mode or a fake tensor is watching") if is_watched else TO_KERNEL
 
 
 def report(taken: Route) -> Way:

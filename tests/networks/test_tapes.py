@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 
-from fusedops.networks import calls, patching, repeats, twins
+import fusedops
+from fusedops.networks import calls, patching, repeats, signatures, twins
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
 from tests.networks import sides
@@ -112,6 +113,27 @@ def test_a_layer_that_is_never_accelerated_is_seldom_looked_at(fork, monkeypatch
     monkeypatch.setattr(patching._Entry, "_obstacle", obstacle)
     assert_same_calls(plain, fast, 6)
     assert any(isinstance(plan, Plan) and plan.tape and not plan.pool for plan in learned.plans.values())
+
+
+def test_a_network_with_an_unknown_layer_is_seldom_walked_and_recovers(pair, monkeypatch):
+    plain, fast = pair
+    network, walked, describe = getattr(fast, "synthesis", fast), [], signatures.describe_call
+    monkeypatch.setattr(patching, "_DECLINES_OF_A_NETWORK", 2)
+    monkeypatch.setattr(patching, "_CALLS_FOR_EACH_LOOK", 5)
+    monkeypatch.setattr(signatures, "describe_call", lambda *given: walked.append(given[1]) or describe(*given))
+    network.stranger = torch.nn.Tanh()
+    looks = []
+    for _ in range(7):
+        walked.clear()
+        with fusedops.as_written():
+            draw(fast, latents(fast))
+        assert_same_calls(plain, fast, 1)
+        looks.append(network in walked)
+    assert looks == [True, True, False, False, False, True, False]
+    del network.stranger
+    assert_same_calls(plain, fast, 4)
+    assert isinstance(learned.outcomes[network], Plan)
+    assert not learned.unknown_networks
 
 
 @pytest.mark.usefixtures("as_by_default")

@@ -27,12 +27,18 @@ bool append(const Result& list, const Result& item) { return append(list, item.o
 // A visit may run Python, and another thread may then remove the item from its container.
 Result held(PyObject* borrowed) { return Result(owned(borrowed)); }
 
-// Calls visit(key, value) in the mapping's order, until that fails.
+bool is_private(PyObject* name) {
+  return PyUnicode_Check(name) && PyUnicode_GetLength(name) && PyUnicode_ReadChar(name, 0) == '_';
+}
+
+// Calls visit(key, value) in the mapping's order, until that fails. Most of a module's attributes are private, and even
+// holding one would fetch it from memory.
 template <class Visit>
-bool for_each(PyObject* mapping, Visit visit) {
+bool for_each(PyObject* mapping, bool skips_private, Visit visit) {
   if (PyDict_CheckExact(mapping) || (PyDict_Check(mapping) && !PyDict_Size(mapping))) {
     PyObject *key, *value;
     for (Py_ssize_t position = 0; PyDict_Next(mapping, &position, &key, &value);) {
+      if (skips_private && is_private(key)) continue;
       if (!visit(held(key).object, held(value).object)) return false;
     }
     return true;
@@ -41,9 +47,17 @@ bool for_each(PyObject* mapping, Visit visit) {
   for (Py_ssize_t i = 0; items.object && i < PyList_Size(items.object); ++i) {
     PyObject *key, *value;
     if (!PyArg_UnpackTuple(PyList_GetItem(items.object, i), "item", 2, 2, &key, &value)) return false;
-    if (!visit(key, value)) return false;
+    if (!(skips_private && is_private(key)) && !visit(key, value)) return false;
   }
   return items.object;
+}
+
+// Without the address and the unused axes, since each call's bytes are hashed.
+PyObject* encoded(const Description& tensor) {
+  int64_t words[1 + 2 * kMaxRank] = {tensor.device * kDTypes + tensor.dtype};
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    words[1 + 2 * axis] = tensor.sizes[axis], words[2 + 2 * axis] = tensor.strides[axis];
+  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), (1 + 2 * tensor.rank) * sizeof(int64_t));
 }
 
 // Each method returns false with a Python error set, or with none if it has found a hook.
@@ -57,9 +71,7 @@ struct Walk {
   bool add_tensor(PyObject* tensor) {
     Description layout = {};
     const bool is_read = describe_if_quick(tensor, layout);
-    layout.address = 0;
-    const Result entry(is_read ? PyBytes_FromStringAndSize(reinterpret_cast<char*>(&layout), sizeof layout)
-                               : PyObject_CallFunctionObjArgs(described, tensor, nullptr));
+    const Result entry(is_read ? encoded(layout) : PyObject_CallFunctionObjArgs(described, tensor, nullptr));
     return append(structure, entry) && append(structure, type_of(tensor)) && append(tensors, tensor);
   }
 
@@ -73,9 +85,9 @@ struct Walk {
   bool end_items() { return append(structure, Py_Ellipsis); }
 
   template <class Add>
-  bool add_named(PyObject* mapping, Add add) {
-    return for_each(mapping, [&](PyObject* name, PyObject* value) { return append(structure, name) && add(value); }) &&
-           end_items();
+  bool add_named(PyObject* mapping, Add add, bool skips_private = false) {
+    const auto add_item = [&](PyObject* name, PyObject* value) { return append(structure, name) && add(value); };
+    return for_each(mapping, skips_private, add_item) && end_items();
   }
 
   bool add_argument(PyObject* value, int depth) {
@@ -94,17 +106,12 @@ struct Walk {
     if (module == Py_None) return true;
     const Result state(PyObject_GetAttr(module, dict.object));
     if (!state.object || (depth > 0 && has_hook(state.object)) || !append(kinds, type_of(module))) return false;
-    const auto add_if_public = [&](PyObject* name, PyObject* value) {
-      const bool is_private = PyUnicode_ReadChar(name, 0) == '_';
-      return is_private || (!PyErr_Occurred() && append(structure, name) && add_value(value));
-    };
     const auto add_table = [&](const Result& name, auto add) {
       const Result table(PyObject_GetItem(state.object, name.object));
       return table.object && add_named(table.object, add);
     };
-    const auto add_weight = [&](PyObject* weight) { return add_value(weight); };
-    return for_each(state.object, add_if_public) && end_items() && add_table(parameters, add_weight) &&
-           add_table(buffers, add_weight) &&
+    const auto add_one = [&](PyObject* value) { return add_value(value); };
+    return add_named(state.object, add_one, true) && add_table(parameters, add_one) && add_table(buffers, add_one) &&
            add_table(children, [&](PyObject* child) { return add_module(child, depth + 1); });
   }
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import operator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Iterable, Iterator
 
@@ -28,6 +29,7 @@ _LIBRARIES = {
     "torch",
     "warnings",
 }
+_code_and_defaults = operator.attrgetter("__code__", "__defaults__")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,9 +119,9 @@ class Callees:
     def _present_values(self) -> list[object]:
         return list(map(dict.get, self._namespaces, self._names))
 
-    def _present_codes(self) -> list[tuple[int, int]]:
+    def _present_codes(self) -> list[object]:
         """A notebook's autoreload changes a function in place."""
-        return [(id(function.__code__), id(function.__defaults__)) for function in self.functions]
+        return list(map(_code_and_defaults, self.functions))
 
     def _follow(self, function: FunctionType, is_within_op: bool) -> None:
         if function in self.functions:

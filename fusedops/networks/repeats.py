@@ -34,9 +34,10 @@ def _has_one_backward_pass(plan: Plan) -> bool:
 def is_due(plan: Plan, inputs: Sequence[Tensor]) -> bool:
     """Counts a fused call. An earlier one has shown what it draws."""
     plan.fused_calls += 1
+    if not ARE_SUPPORTED:
+        plan.why_no_tape = "tapes need torch 2.1"
     if (
-        not ARE_SUPPORTED
-        or (plan.needs_grad and not _has_one_backward_pass(plan))
+        (plan.needs_grad and not _has_one_backward_pass(plan))
         or plan.method.finish
         or plan.draws is None
         or plan.tape

@@ -71,9 +71,13 @@ def _is_foreign(x: Tensor) -> bool:
     )
 
 
-def _is_in_memory(x: Tensor) -> bool:
+def _are_in_memory(tensors: Sequence[Tensor]) -> bool:
     """Autograd can hand a backward pass a negated view or a symbolic zero, whatever the forward pass was given."""
-    return _compat.has_storage(x) and not _compat.is_negated(x) and not _compat.is_symbolic_zero(x)
+    return (
+        all(map(_compat.has_storage, tensors))
+        and not any(map(_compat.is_negated, tensors))
+        and not any(map(_compat.is_symbolic_zero, tensors))
+    )
 
 
 def route(
@@ -99,7 +103,7 @@ def route(
             return Route(Way.STANDARD_OPS, "a trace, torch.func or a forward-mode derivative needs each op's own rule")
         if has_mode and (not _compat.HAS_CUSTOM_OPS or _compat.is_exporting()):
             return Route(Way.STANDARD_OPS, "an export must run without fusedops, or this torch has no custom operators")
-        if any(map(_is_foreign, tensors)) if is_watched else not all(map(_is_in_memory, tensors)):
+        if any(map(_is_foreign, tensors)) if is_watched else not _are_in_memory(tensors):
             return Route(Way.STANDARD_OPS, "a tensor does not keep its values in memory of its own")
     if trains_filter:
         return Route(Way.STANDARD_OPS, "the kernels have no gradient for a filter")

@@ -25,6 +25,11 @@ from fusedops.ops import routes
 _ALIGNMENT = 16  # Launchers choose their kernels by it.
 # Such an op does not give the same for the same shapes, or changes the shape of its argument.
 _UNREPEATABLE = ("nondeterministic_seeded", "data_dependent_output", "dynamic_output_shape", "inplace_view")
+# Each layer runs these two. Their own bindings parse the same arguments in less time than the dispatcher's general one.
+_BINDINGS = {
+    getattr(torch.ops.aten, name).default: getattr(torch._C._VariableFunctions, name)
+    for name in ("addmm", "convolution")
+}
 
 
 class _Slot(NamedTuple):
@@ -230,7 +235,7 @@ class Recorder(TorchDispatchMode):
 
     def _note_op(self, op: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         results = dict(enumerate(result)) if isinstance(result, (list, tuple)) else {_WHOLE: result}
-        function, options = op.op, dict(options)
+        function, options = _BINDINGS.get(op, op.op), dict(options)
         if "out" in options:
             function, arguments = functools.partial(_with_out, function), [*arguments, options.pop("out")]
         is_odd = any(isinstance(value, Tensor) for value in options.values()) or op.namespace != "aten"

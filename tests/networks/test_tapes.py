@@ -92,8 +92,12 @@ def test_a_wrong_tape_is_caught(fork, monkeypatch):
     learned.distrusted.clear()
 
 
-def test_a_small_layer_without_a_tape_runs_as_written(fork, monkeypatch, launches):
-    monkeypatch.setattr(repeats.tapes, "_is_allocated_by_us", lambda: False)
+@pytest.mark.parametrize("is_torch_old", [False, True])
+def test_a_small_layer_without_a_tape_runs_as_written(fork, monkeypatch, launches, is_torch_old):
+    if is_torch_old:
+        monkeypatch.setattr(repeats, "ARE_SUPPORTED", False)
+    else:
+        monkeypatch.setattr(repeats.tapes, "_is_allocated_by_us", lambda: False)
     assert_same_calls(*fork, 7)
     assert "modulate" not in launches(draw, fork[1], latents(fork[1]), random=True)
     monkeypatch.setattr(calls, "_LEAST_WITHOUT_A_TAPE", 0)
@@ -134,6 +138,13 @@ def test_a_network_with_an_unknown_layer_is_seldom_walked_and_recovers(pair, mon
     assert_same_calls(plain, fast, 4)
     assert isinstance(learned.outcomes[network], Plan)
     assert not learned.unknown_networks
+
+
+def test_a_hook_ends_the_search_for_a_trained_weight(pair):
+    network = pair[1].requires_grad_()
+    assert signatures.is_trained(network)
+    layers(network)[0].register_forward_hook(lambda *_: None)
+    assert not signatures.is_trained(network)
 
 
 @pytest.mark.usefixtures("as_by_default")

@@ -72,7 +72,6 @@ METHODS = [
         spellings=_spellings(("skip",), ("0516ae8804ce9827", "d56fe736e8fe14f8")),
         tensors=_TO_RGB,
         is_entry=True,
-        is_bare_convolution=True,
     ),
     # StyleCLIP's versions of those three also return their styles.
     Method(
@@ -99,7 +98,6 @@ METHODS = [
         spellings=_spellings(("skip",), ("8fdce8124eb064be", "bf77d9b30b464b46")),
         tensors=_TO_RGB,
         is_entry=True,
-        is_bare_convolution=True,
     ),
     Method(
         "Generator.forward",

@@ -37,7 +37,7 @@ from fusedops.networks.steps import AsWritten
 from fusedops.ops.routes import needs_gradient
 
 _DECLINES_BEFORE_RESTING, _DECLINES_OF_A_NETWORK = 64, 8
-_CALLS_FOR_EACH_LOOK = 31  # A prime, so that every layer gets its turn.
+_CALLS_FOR_EACH_LOOK = 61  # A prime, so that every layer gets its turn.
 _PLAIN_TYPES = {Tensor, nn.Parameter}
 _LEAST_FOR_A_BARE_CONVOLUTION = 1 << 26  # Elements, of its input and of the author's weights for each image.
 

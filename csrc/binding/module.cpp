@@ -93,6 +93,7 @@ PyMethodDef methods[] = {
     {"modulate", launcher<ModulateParams, modulate>, METH_VARARGS, nullptr},
     {"modulate_backward", launcher<ModulateBackwardParams, modulate_backward>, METH_VARARGS, nullptr},
     {"residual_block", launcher<ResidualBlockParams, residual_block>, METH_VARARGS, nullptr},
+    {"pack", launcher<PackParams, pack>, METH_VARARGS, nullptr},
     {"multi_tensor_Scale", kRuleLauncher<ScaleRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Axpby", kRuleLauncher<AxpbyRule>, METH_VARARGS, nullptr},
     {"multi_tensor_Norm", kRuleLauncher<NormRule>, METH_VARARGS, nullptr},

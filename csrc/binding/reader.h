@@ -13,6 +13,7 @@
 #include "layer_norm/layer_norm.h"
 #include "modulate/modulate.h"
 #include "multi_tensor/multi_tensor.h"
+#include "pack/pack.h"
 #include "residual_block/residual_block.h"
 #include "scaled_conv/scaled_conv.h"
 #include "softmax/softmax.h"
@@ -138,6 +139,7 @@ class Reader {
     (*this)(p.y, p.x, p.other, p.dtype, p.pass, p.batch, p.channels, p.height, p.width, p.bias, p.blur, p.slope, p.gain,
             p.clamp, p.rows, p.sums, p.signs);
   }
+  void read(PackParams& p) { (*this)(p.packed, p.differs, p.tensors); }
   void read(Moments& m) { (*this)(m.step, m.beta1, m.beta2, m.beta3, m.eps, m.decay, m.bias_correction, m.decoupled); }
   void read(Trust& t) { (*this)(t.lr, t.parameter_norms, t.update_norms); }
   void read(ScaleRule& r) { (*this)(r.scale); }

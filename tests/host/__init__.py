@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import struct
 import subprocess
 import sysconfig
 import threading
@@ -107,12 +108,14 @@ class Machine:
         tensors = [field for field in fields if isinstance(field, torch.Tensor)]
         if name.startswith("multi_tensor"):
             tensors += itertools.chain(*self._tabulated)
-        elif (
-            fields[2] is not None and tensors[0] is not tensors[1]
-        ):  # The output comes first. Poison shows what a kernel misses of it.
+        elif name != "pack" and fields[2] is not None and tensors[0] is not tensors[1]:
+            # The output comes first. Poison shows what a kernel misses of it.
             with _unseen():
                 tensors[0].detach().fill_(float("nan"))
         bounds = [address for tensor in tensors for address in _extent(tensor)]
+        if name == "pack":  # Its table may be from an earlier `tabulate` than the last.
+            for size, address, _ in struct.iter_unpack("3q", fields[-1][16:]):
+                bounds += address, address + 4 * size
         with self._lock:
             self._allow((ctypes.c_size_t * len(bounds))(*bounds), len(bounds) // 2)
             return getattr(self.binary, name)(*fields)

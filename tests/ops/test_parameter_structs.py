@@ -23,6 +23,7 @@ from fusedops.ops import (
     upfirdn2d,
 )
 from fusedops.ops.multi_tensor import apply, rules
+from fusedops.ops.packing import Packed
 from fusedops.ops.training import modulate as trained_modulate
 from fusedops.ops.training import residual_block
 from fusedops.ops.training import styled_act as trained_pass
@@ -253,6 +254,13 @@ def test_residual_block(check):
     want = {"y": y, "x": x, "other": other, "dtype": 0, "pass": 2, "bias": bias, "blur": None, "sums": None}
     want.update(batch=2, channels=8, height=3, width=5, slope=0.25, gain=1.5, clamp=2.5, rows=4, signs=None)
     check("ResidualBlockParams", want)
+
+
+@needs_torch(2, 0)
+def test_pack(check):
+    packed, differs = Packed([torch.ones(3)]), torch.tensor(False)
+    packed.compare(differs)
+    check("PackParams", {"packed": packed.bits, "differs": differs}, ["tensors"])
 
 
 def test_multi_tensor(check):

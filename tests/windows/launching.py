@@ -57,13 +57,14 @@ def call_ops(torch, fusedops):
 
 
 def call_private_ops(torch):
-    from fusedops.ops import modulated_conv2d, softmax, styled_act
+    from fusedops.ops import modulated_conv2d, packing, softmax, styled_act
     from fusedops.ops.training import modulate, residual_block
     from fusedops.ops.training import styled_act as trained_pass
 
     for dtype, keys in itertools.product((torch.half, torch.bfloat16), (20, 40_001)):
         x, settings = torch.empty(2, 3, 4, keys, dtype=dtype), softmax.Settings(0.5, False)
         softmax.backward(x, softmax.forward(x, torch.zeros(2, 1, 4, keys, dtype=torch.bool), settings), settings)
+    packing.Packed([torch.zeros(5000)] * 200).compare(torch.tensor(False))
     x, weight, styles = (torch.zeros(shape, requires_grad=True) for shape in ((2, 8, 4, 4), (3, 8, 1, 1), (2, 8)))
     shared = modulate.share(modulated_conv2d.Modulation(weight, styles), torch.half)
     blurred = residual_block.activate_and_blur(x, None, torch.ones(4, 4), residual_block.Leak())

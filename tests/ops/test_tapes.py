@@ -49,6 +49,7 @@ def test_views_lists_edits_and_launches(kernel_device, mode):
         assert got[3] is ours[0]
 
 
+@pytest.mark.heavy  # A sanitizer's backtraces keep Python's frames, and so their tensors.
 def test_a_result_goes_after_its_last_use_and_an_unused_one_is_not_computed(kernel_device):
     alive, made = [], []
 

@@ -84,10 +84,15 @@ def _may_serve_a_graph(segment: dict[str, Any]) -> bool:
     return segment["stream"] != _DEFAULT_STREAM and max(sizes, default=0) > _SMALLEST_BLOCK
 
 
-def free_cublas_workspaces() -> bool:
+def can_free_cublas_workspaces() -> bool:
     """cuBLAS keeps a workspace for each thread and stream, and torch can only free them all. So they stay if a graph,
-    such as the program's own, might use one from outside its pool. Returns whether they were freed."""
-    is_safe = not any(map(_may_serve_a_graph, torch.cuda.memory_snapshot()))
+    such as the program's own, might use one from outside its pool."""
+    return not any(map(_may_serve_a_graph, torch.cuda.memory_snapshot()))
+
+
+def free_cublas_workspaces() -> bool:
+    """Returns whether that could be done."""
+    is_safe = can_free_cublas_workspaces()
     if is_safe:
         _private._cuda_clearCublasWorkspaces()
     return is_safe

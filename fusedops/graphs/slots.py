@@ -54,6 +54,8 @@ class Slot:
             reason = threads.MIGHT_USE_GPU
         elif not cuda.has_caching_allocator():
             reason = "torch's caching allocator is not in use"
+        elif need < policy.LEAST_TO_KEEP_WORKSPACES and not cuda.can_free_cublas_workspaces():
+            reason = "beside the program's own streams or graphs, it would keep more memory than so small a call saves"
         else:
             others = [each for each in _open_slots(self.device) if each is not self]
             reason = self._memory(has_backward).obstacle(_size(others) + need)

@@ -66,6 +66,12 @@ def test_another_allocator_prevents_a_capture(slot, monkeypatch):
     assert "caching allocator" in slot.obstacle("key", 0, False)
 
 
+def test_only_a_large_call_may_leave_workspaces_behind(slot, monkeypatch):
+    monkeypatch.setattr(cuda, "can_free_cublas_workspaces", lambda: False)
+    assert "own streams or graphs" in slot.obstacle("key", (128 << 20) - 1, False)
+    assert slot.obstacle("key", 128 << 20, False) is None
+
+
 @pytest.mark.parametrize(("name", "arguments"), [("_cuda_emptyCache", ()), ("_cuda_setMemoryFraction", (0.5, 0))])
 def test_the_programs_requests_to_the_allocator_free_the_graphs(slot, monkeypatch, name, arguments):
     weight, passed_on = torch.ones(2), []

@@ -59,4 +59,5 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "GraphPool", GraphPool)
     monkeypatch.setattr(cuda, "can_replay_on", lambda device: True)
     monkeypatch.setattr(cuda, "has_caching_allocator", lambda: True)
+    monkeypatch.setattr(cuda, "can_free_cublas_workspaces", lambda: True)
     monkeypatch.setattr(cuda, "memory", lambda device: (MEMORY, MEMORY))

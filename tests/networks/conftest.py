@@ -11,7 +11,7 @@ import torch
 
 import fusedops
 from fusedops import _native
-from fusedops.graphs import cuda, slots, threads
+from fusedops.graphs import cuda, policy, slots, threads
 from fusedops.networks import calls, patching, repeats
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
@@ -52,6 +52,7 @@ def _afresh(request, monkeypatch, forget, fused_without_tf32):
     if "as_by_default" not in request.fixturenames:  # The tests' calls are small, and many would run as written.
         monkeypatch.setattr(Plan, "needs_less_than", lambda *_: False)
         monkeypatch.setattr(patching, "_LEAST_FOR_A_BARE_CONVOLUTION", 0)
+        monkeypatch.setattr(policy, "LEAST_TO_KEEP_WORKSPACES", 0)
         if not repeats.ARE_SUPPORTED:
             monkeypatch.setattr(calls, "_LEAST_WITHOUT_A_TAPE", 0)
     forget()

@@ -147,6 +147,18 @@ def test_a_capture_leaves_nothing_allocated(pair):
 
 
 @on_a_gpu
+@pytest.mark.usefixtures("bytes_in_pools", "as_by_default")
+def test_beside_a_stream_of_the_programs_own_a_small_call_leaves_nothing_allocated(pair, kernel_device):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.mm(*torch.ones(2, 64, 64, device=kernel_device))
+    generate(pair[0])
+    before = torch.cuda.memory_allocated()
+    generate(pair[1])
+    assert not cuda.can_free_cublas_workspaces()
+    assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
+@on_a_gpu
 @pytest.mark.usefixtures("bytes_in_pools")
 @pytest.mark.parametrize("allocates", [True, False])
 def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, monkeypatch, allocates):

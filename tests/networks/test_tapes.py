@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.graphs import cuda
 from fusedops.networks import calls, patching, repeats, signatures, twins
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned
 from tests.networks import sides
-from tests.networks.families import assert_same, draw, latents, layers
+from tests.networks.families import assert_same, draw, latents, layers, recordings
 
 pytestmark = pytest.mark.skipif(not repeats.ARE_SUPPORTED, reason="tapes need torch 2.1")
 
@@ -62,6 +63,20 @@ def test_a_network_beside_another_thread(pair, monkeypatch):
         assert_same_calls(*pair, 2)
     finally:
         done.set()
+
+
+@pytest.mark.usefixtures("with_graphs", "checked", "as_by_default")
+@pytest.mark.parametrize("can_free", [False, True])
+def test_a_small_network_gets_a_tape_if_its_graph_would_leave_workspaces_behind(pair, monkeypatch, capsys, can_free):
+    monkeypatch.setattr(cuda, "can_free_cublas_workspaces", lambda: can_free)
+    plain, fast = pair
+    for _ in range(6):
+        z = latents(plain)
+        assert_same(draw(fast, z), draw(plain, z))
+    fusedops.explain(fast)
+    said = capsys.readouterr().out
+    assert bool(recordings()) == can_free
+    assert ("from a tape. It has no CUDA graph: beside the program's own streams" in said) != can_free
 
 
 @pytest.mark.usefixtures("checked")

@@ -18,6 +18,7 @@ from typing import Any, Callable, ContextManager, NamedTuple
 from unittest import mock
 
 import torch
+from families import forget_hand_made_graph
 from torch import Tensor
 
 import fusedops
@@ -195,6 +196,7 @@ def time_network(program: Program, batch: int, options: argparse.Namespace) -> C
     replay = hand_made_graph(run)
     graph = min(milliseconds(replay, 4) for _ in range(2))
     del replay
+    forget_hand_made_graph()
     more = f"; graph {graph:.1f} ms, {graph / found['ours'][0]:.2f} times; {errors(run)}"
     report(f"{program.shape[1]} px, batch {batch}", found, more)
     if options.compile:

@@ -88,6 +88,12 @@ def graphs_megabytes() -> float:
     return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] != (0, 0)) / 1e6
 
 
+def forget_hand_made_graph() -> None:
+    """After it is deleted. While cuBLAS keeps the workspace of its stream, fusedops captures no graph."""
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+
+
 def build(family: str, pixels: int, for_training: bool = False) -> Networks:
     torch.manual_seed(0)
     if family == "rosinality":

@@ -14,7 +14,18 @@ import json
 from typing import Any, Callable
 
 import torch
-from families import DEVICE, WRAPPERS, Networks, build, graphs_megabytes, load_sides, milliseconds, running, use_plugins
+from families import (
+    DEVICE,
+    WRAPPERS,
+    Networks,
+    build,
+    forget_hand_made_graph,
+    graphs_megabytes,
+    load_sides,
+    milliseconds,
+    running,
+    use_plugins,
+)
 from torch import Tensor
 
 import fusedops
@@ -79,6 +90,7 @@ def measure(networks: Networks, z: Tensor, sides: dict[str, Any], options: argpa
         if "graph" in options.peers:
             with contextlib.suppress(RuntimeError):  # StyleGAN3 cannot be captured as it is written.
                 row["hand-made graph"] = milliseconds(captured(run), options.passes)
+            forget_hand_made_graph()
         if "compile" in options.peers:
             compiled = torch.compile(run)
             row["torch.compile first call"] = milliseconds(compiled, 1, 0)

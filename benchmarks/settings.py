@@ -1,4 +1,4 @@
-"""Times a generator where it is not left to itself: in a fork, with hooks, under autocast and beside another thread.
+"""Times a generator where it is not left to itself: in a fork, with hooks, under autocast, beside a thread or a stream.
 
 Each cell has the milliseconds by wall clock as written and accelerated, and their ratio. The sides alternate.
 """
@@ -60,6 +60,16 @@ def from_a_worker_thread(_: Networks, run: Run) -> Iterator[Run]:
         yield lambda: thread.submit(run).result()
 
 
+@contextlib.contextmanager
+def beside_a_stream(_: Networks, run: Run) -> Iterator[Run]:
+    """As a loader holds the next batch, which it has copied on a stream of its own."""
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batch = torch.ones(1 << 20, device=DEVICE)
+    yield run
+    del batch
+
+
 SETTINGS: dict[str, Any] = {
     "plain": lambda _, run: contextlib.nullcontext(run),
     "fork": as_a_fork,
@@ -67,6 +77,7 @@ SETTINGS: dict[str, Any] = {
     "affine-hooks": functools.partial(with_hooks, names=("affine", "modulation")),
     "autocast": under_autocast,
     "thread": from_a_worker_thread,
+    "stream": beside_a_stream,
 }
 
 

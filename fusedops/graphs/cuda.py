@@ -24,8 +24,7 @@ _SMALLEST_BLOCK = 512  # Bytes. Our captures leave such blocks on their streams,
 _private: Any = torch._C
 _empty_cache = getattr(_private, "_cuda_emptyCache", None)  # torch's own, before `watch_allocator` wraps it.
 _fractions: dict[int, float] = {}  # What the program has set, for a torch that cannot be asked.
-# The handles of our pools, open or closed, except any whose graphs may use a workspace of cuBLAS that lies outside it.
-self_contained: set[tuple[int, int]] = set()
+_our_pools: set[tuple[int, int]] = set()  # Their handles. A closed one's memory stays until the cache is emptied.
 
 
 class Input(NamedTuple):
@@ -79,36 +78,28 @@ def _may_serve_a_graph(segment: dict[str, Any]) -> bool:
     """A graph that allocated nothing has no pool. But the default stream cannot be captured, so the graph's workspace
     is a block that was allocated on another one."""
     if segment["segment_pool_id"] != _NO_POOL:
-        return segment["segment_pool_id"] not in self_contained
+        return segment["segment_pool_id"] not in _our_pools
     sizes = [block["size"] for block in segment["blocks"] if block["state"] == "active_allocated"]
     return segment["stream"] != _DEFAULT_STREAM and max(sizes, default=0) > _SMALLEST_BLOCK
 
 
 def can_free_cublas_workspaces() -> bool:
-    """cuBLAS keeps a workspace for each thread and stream, and torch can only free them all. So they stay if a graph,
-    such as the program's own, might use one from outside its pool."""
+    """cuBLAS keeps a workspace for each thread and stream, and torch can only free them all. That is unsafe if a graph
+    of the program's own might use one. Ours cannot be captured then: their workspaces would add to every later peak."""
     return not any(map(_may_serve_a_graph, torch.cuda.memory_snapshot()))
 
 
-def free_cublas_workspaces() -> bool:
-    """Returns whether that could be done."""
-    is_safe = can_free_cublas_workspaces()
-    if is_safe:
-        _private._cuda_clearCublasWorkspaces()
-    return is_safe
-
-
-def watch_allocator(before_emptying: Callable[[], None], after_limiting: Callable[[], None]) -> None:
+def watch_allocator(free_graphs: Callable[[], None]) -> None:
     """torch's public functions look these up on each call, so it does not matter how the program imported them."""
 
     def emptying(original: Callable[[], None]) -> None:
-        before_emptying()
+        free_graphs()
         original()
 
     def limiting(original: Callable[[float, int], None], fraction: float, device: int) -> None:
         original(fraction, device)
         _fractions[device] = fraction
-        after_limiting()
+        free_graphs()
 
     wrappers: dict[str, Callable[..., None]] = {
         "_cuda_emptyCache": emptying,
@@ -121,9 +112,8 @@ def watch_allocator(before_emptying: Callable[[], None], after_limiting: Callabl
 
 
 @functools.lru_cache(maxsize=None)
-def _streams(device: torch.device, name: str) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """cuBLAS keeps a workspace for each stream, in the pool of the first graph that needs it, so pools cannot share
-    streams. torch deals streams out from small sets, and programs seldom compute on those of high priority."""
+def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """torch deals streams out from small sets, and programs seldom compute on those of high priority."""
     return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
 
 
@@ -191,27 +181,27 @@ class SideStream(NamedTuple):
 class GraphPool:
     """The memory that some graphs of the current device share. Their replays take turns."""
 
-    def __init__(self, device: torch.device, name: str, layout: Layout) -> None:
+    def __init__(self, device: torch.device, layout: Layout) -> None:
         self.size, self.layout = 0, layout
         self._device, self._handle = device, torch.cuda.graph_pool_handle()
-        self_contained.add(self._handle)
-        self._stream, self._side_stream = _streams(device, name)
+        _our_pools.add(self._handle)
+        self._stream, self._side_stream = _streams(device)
         self._last_replay = torch.cuda.Event()
         self._recorded: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, passes: Sequence[Pass]) -> list[Graph]:
-        """A later pass may read what an earlier one has left in the pool. Nothing runs on the GPU."""
-        frees_workspaces = free_cublas_workspaces()
-        if not frees_workspaces:
-            self_contained.discard(self._handle)
+        """A later pass may read what an earlier one has left in the pool. Nothing runs on the GPU.
+
+        The caller has made sure that `can_free_cublas_workspaces`, and holds the other threads.
+        """
 
         def captured(one: Pass) -> Graph:
             try:
                 return self._capture(one)
             finally:
-                if frees_workspaces:  # They go back to the pool, like all else that the graph uses.
-                    _private._cuda_clearCublasWorkspaces()
+                _private._cuda_clearCublasWorkspaces()  # They go back to the pool, like all else that the graph uses.
 
+        _private._cuda_clearCublasWorkspaces()  # A graph must use none that lies outside its pool.
         if self.layout.slab and not self._recorded:
             captured(Pass([], self._reserve_slab))  # This graph is never replayed.
         graphs = list(map(captured, passes))
@@ -228,13 +218,11 @@ class GraphPool:
 
     def close(self) -> None:
         """The memory can then be had by emptying the cache, as torch also does before it reports that none is left."""
-        self_contained.add(self._handle)
         while self._recorded:
             self._recorded.pop().reset()
 
     def _reserve_slab(self, _: list[Tensor]) -> None:
-        """cuBLAS keeps a workspace for each thread and stream. One that could not be freed would keep all of the slab
-        after the pool is closed, so this thread and autograd's take theirs first."""
+        """The slab's size leaves out cuBLAS's workspaces, so this thread and autograd's take room for theirs first."""
         with torch.enable_grad():
             x = torch.empty(8, 8, dtype=torch.float32, device=self._device, requires_grad=True)
             y = torch.addmm(x[0], x, x)

@@ -17,8 +17,6 @@ _SLAB_SLACK = 1.2  # A pool may grow this much beyond its slab.
 _REPLAYS_THAT_PAY = 25  # A capture takes about as long as this many replays save.
 _MAX_KEYS = 256
 _WORKSPACE = 1 << 25  # The most bytes that torch gives cuBLAS for a stream.
-# Fusing saves at least half of a call's need. Below this, that is less than the two workspaces that a capture takes.
-LEAST_TO_KEEP_WORKSPACES = 4 * _WORKSPACE
 
 
 def room_for_side_stream(need: int) -> int:

@@ -18,6 +18,8 @@ from fusedops.graphs import cuda, policy, threads
 from fusedops.graphs.keys import Key
 from fusedops.graphs.policy import Fate, State
 
+_WOULD_KEEP_WORKSPACES = "beside the program's own streams or graphs, some of its memory could never be given back"
+
 
 class NoGraph(Exception):
     """The call must run without one. Another thread, or the program, may have freed it since it was last seen."""
@@ -30,8 +32,8 @@ _slots: dict[tuple[torch.device, str], Slot] = {}
 class Slot:
     """The place of one pool on one device, with its recordings. A small one is never freed to make room."""
 
-    def __init__(self, device: torch.device, name: str, is_small: bool) -> None:
-        self.device, self.name, self.is_small, self.policy = device, name, is_small, policy.Policy()
+    def __init__(self, device: torch.device, is_small: bool) -> None:
+        self.device, self.is_small, self.policy = device, is_small, policy.Policy()
         self.pool: cuda.GraphPool | None = None
         self.recordings: dict[tuple[Key, Hashable], list[cuda.Graph]] = {}  # By the caller's key and name.
         self.capture_seconds = 0.0  # What it would cost to free the pool.
@@ -54,8 +56,8 @@ class Slot:
             reason = threads.MIGHT_USE_GPU
         elif not cuda.has_caching_allocator():
             reason = "torch's caching allocator is not in use"
-        elif need < policy.LEAST_TO_KEEP_WORKSPACES and not cuda.can_free_cublas_workspaces():
-            reason = "beside the program's own streams or graphs, it would keep more memory than so small a call saves"
+        elif not cuda.can_free_cublas_workspaces():
+            reason = _WOULD_KEEP_WORKSPACES
         else:
             others = [each for each in _open_slots(self.device) if each is not self]
             reason = self._memory(has_backward).obstacle(_size(others) + need)
@@ -73,9 +75,10 @@ class Slot:
     ) -> str | None:
         """Make those of the named recordings that are missing. Returns why that failed, if it did."""
         with threads.holding() as are_held, _lock:
-            if not are_held:
+            # Until it was held, another thread could still begin to use a stream of its own.
+            if not (are_held and cuda.can_free_cublas_workspaces()):
                 self.policy.note_failure(key)
-                return threads.MIGHT_USE_GPU
+                return _WOULD_KEEP_WORKSPACES if are_held else threads.MIGHT_USE_GPU
             pool, start = self._pool_for(need, has_backward), time.perf_counter()
             try:
                 for name, passes in wanted.items():
@@ -133,7 +136,7 @@ class Slot:
         if layout.slab:
             cuda.empty_cache()  # The pool takes the place of what earlier calls have left there.
         if self.pool is None:
-            self.pool = cuda.GraphPool(self.device, self.name, layout)
+            self.pool = cuda.GraphPool(self.device, layout)
         return self.pool
 
     def _lose_weights(self, _: object) -> None:
@@ -147,7 +150,7 @@ class Slot:
 
 
 def slot(device: torch.device, name: str, is_small: bool) -> Slot:
-    return _slots.get((device, name)) or _slots.setdefault((device, name), Slot(device, name, is_small))
+    return _slots.get((device, name)) or _slots.setdefault((device, name), Slot(device, is_small))
 
 
 def _open_slots(device: torch.device | None = None) -> list[Slot]:
@@ -186,7 +189,6 @@ def make_room(device: torch.device, fate: Fate = Fate.EVICT) -> None:
 def make_all_room(device: torch.device) -> None:
     """Before a rare call that needs as much memory as the program ever does. The graphs are captured again after it."""
     _free_large_slots(device, Fate.RENEW)
-    _free_idle_workspaces()
     cuda.empty_cache()
 
 
@@ -197,16 +199,4 @@ def free_all() -> None:
                 each.free(Fate.EVICT)
 
 
-def _free_idle_workspaces() -> None:
-    """Those that stayed at a capture, for the sake of a graph that may since have gone."""
-    is_quiet = cuda.self_contained and not (_open_slots() or _compat.is_capturing() or threads.might_use_gpu())
-    if is_quiet and cuda.free_cublas_workspaces():
-        cuda.self_contained.clear()
-
-
-def _before_emptying_cache() -> None:
-    free_all()
-    _free_idle_workspaces()
-
-
-cuda.watch_allocator(_before_emptying_cache, free_all)
+cuda.watch_allocator(free_all)

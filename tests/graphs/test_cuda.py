@@ -67,10 +67,10 @@ def test_the_graphs_hear_of_the_allocator_in_order(monkeypatch):
     for name in ("_cuda_emptyCache", "_accelerator_emptyCache", "_cuda_setMemoryFraction"):
         monkeypatch.setattr(torch._C, name, lambda *given: heard.append(given), raising=False)
     monkeypatch.setattr(cuda, "_fractions", {})
-    cuda.watch_allocator(lambda: heard.append("free"), lambda: heard.append(dict(cuda._fractions)))
+    cuda.watch_allocator(lambda: heard.append(dict(cuda._fractions)))
     torch._C._cuda_emptyCache()
     torch._C._cuda_setMemoryFraction(0.5, 1)
-    assert heard == ["free", (), (0.5, 1), {1: 0.5}]
+    assert heard == [{}, (), (0.5, 1), {1: 0.5}]
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,7 @@ def test_the_graphs_hear_of_the_allocator_in_order(monkeypatch):
     ],
 )
 def test_workspaces_stay_while_another_graph_might_use_one(monkeypatch, pool, stream, size, state, is_freed):
-    segment, clearings = {"segment_pool_id": pool, "stream": stream, "blocks": [{"size": size, "state": state}]}, []
+    segment = {"segment_pool_id": pool, "stream": stream, "blocks": [{"size": size, "state": state}]}
     monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: [segment])
-    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1), raising=False)
-    monkeypatch.setattr(cuda, "self_contained", {(0, 1)})
-    assert (cuda.free_cublas_workspaces(), bool(clearings)) == (is_freed, is_freed)
+    monkeypatch.setattr(cuda, "_our_pools", {(0, 1)})
+    assert cuda.can_free_cublas_workspaces() == is_freed

@@ -66,10 +66,14 @@ def test_another_allocator_prevents_a_capture(slot, monkeypatch):
     assert "caching allocator" in slot.obstacle("key", 0, False)
 
 
-def test_only_a_large_call_may_leave_workspaces_behind(slot, monkeypatch):
+@pytest.mark.parametrize("need", [0, 1 << 30])
+def test_no_capture_may_leave_workspaces_behind_and_earlier_graphs_stay(slot, monkeypatch, need):
+    first, second = torch.ones(2), torch.ones(2)
+    capture(slot, first)
     monkeypatch.setattr(cuda, "can_free_cublas_workspaces", lambda: False)
-    assert "own streams or graphs" in slot.obstacle("key", (128 << 20) - 1, False)
-    assert slot.obstacle("key", 128 << 20, False) is None
+    assert "own streams or graphs" in slot.obstacle("key", need, False)
+    assert "own streams or graphs" in capture(slot, second, need)[1]
+    assert len(slot.recordings) == 1
 
 
 @pytest.mark.parametrize(("name", "arguments"), [("_cuda_emptyCache", ()), ("_cuda_setMemoryFraction", (0.5, 0))])
@@ -77,8 +81,7 @@ def test_the_programs_requests_to_the_allocator_free_the_graphs(slot, monkeypatc
     weight, passed_on = torch.ones(2), []
     monkeypatch.setattr(cuda, "_private", types.SimpleNamespace(**{name: lambda *given: passed_on.append(given)}))
     monkeypatch.setattr(cuda, "_fractions", {})
-    monkeypatch.setattr(cuda, "self_contained", set())
-    cuda.watch_allocator(slots._before_emptying_cache, slots.free_all)
+    cuda.watch_allocator(slots.free_all)
     capture(slot, weight)
     getattr(cuda._private, name)(*arguments)
     assert (slot.recordings, passed_on) == ({}, [arguments])

@@ -29,7 +29,7 @@ class SideStream:
 
 
 class GraphPool:
-    def __init__(self, device, name, layout):
+    def __init__(self, device, layout):
         self.size, self.layout = max(layout.slab, 1 << 20), layout
         self.last, self.is_closed = None, False
 

@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import importlib.util
 import inspect
 import sys
@@ -11,7 +12,7 @@ import torch
 
 import fusedops
 from fusedops import _native
-from fusedops.graphs import cuda, policy, slots, threads
+from fusedops.graphs import cuda, slots, threads
 from fusedops.networks import calls, patching, repeats
 from fusedops.networks.plans import Plan
 from fusedops.networks.state import learned, scope
@@ -52,7 +53,6 @@ def _afresh(request, monkeypatch, forget, fused_without_tf32):
     if "as_by_default" not in request.fixturenames:  # The tests' calls are small, and many would run as written.
         monkeypatch.setattr(Plan, "needs_less_than", lambda *_: False)
         monkeypatch.setattr(patching, "_LEAST_FOR_A_BARE_CONVOLUTION", 0)
-        monkeypatch.setattr(policy, "LEAST_TO_KEEP_WORKSPACES", 0)
         if not repeats.ARE_SUPPORTED:
             monkeypatch.setattr(calls, "_LEAST_WITHOUT_A_TAPE", 0)
     forget()
@@ -72,10 +72,17 @@ def _without_earlier_threads(monkeypatch):
     monkeypatch.setattr(threads, "sys", types.SimpleNamespace(_current_frames=frames))
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_streams(_afresh):
+    """So would a workspace of cuBLAS that an earlier test's own stream or graph has left."""
+    if cuda.IS_SUPPORTED and torch.cuda.is_initialized() and not cuda.can_free_cublas_workspaces():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def bytes_in_pools():
-    """An earlier test's own graph may have left a workspace of cuBLAS in its pool."""
-    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     return lambda: sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0))
 

@@ -147,15 +147,27 @@ def test_a_capture_leaves_nothing_allocated(pair):
 
 
 @on_a_gpu
-@pytest.mark.usefixtures("bytes_in_pools", "as_by_default")
-def test_beside_a_stream_of_the_programs_own_a_small_call_leaves_nothing_allocated(pair, kernel_device):
+def test_beside_a_stream_of_the_programs_own_nothing_is_left_allocated(pair, kernel_device, bytes_in_pools):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.mm(*torch.ones(2, 64, 64, device=kernel_device))
     generate(pair[0])
     before = torch.cuda.memory_allocated()
     generate(pair[1])
-    assert not cuda.can_free_cublas_workspaces()
+    assert not recordings()
+    assert not bytes_in_pools()
     assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
+@on_a_gpu
+def test_graphs_begin_once_the_programs_stream_holds_nothing(pair, kernel_device):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batch = torch.ones(64, 64, device=kernel_device)
+    generate(pair[1])
+    assert not recordings()
+    del batch
+    for _ in range(4):
+        generate(pair[1])
+    assert recordings()
 
 
 @on_a_gpu
@@ -172,7 +184,6 @@ def test_a_graph_of_the_programs_own_keeps_its_workspace(pair, kernel_device, mo
     with monkeypatch.context() as patch:
         patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: clearings.append(1))
         generate(pair[1])
-        assert recordings()
         torch.cuda.empty_cache()
     graph.replay()
     assert not clearings

@@ -67,7 +67,7 @@ def test_a_network_beside_another_thread(pair, monkeypatch):
 
 @pytest.mark.usefixtures("with_graphs", "checked", "as_by_default")
 @pytest.mark.parametrize("can_free", [False, True])
-def test_a_small_network_gets_a_tape_if_its_graph_would_leave_workspaces_behind(pair, monkeypatch, capsys, can_free):
+def test_a_network_gets_a_tape_if_its_graph_would_leave_workspaces_behind(pair, monkeypatch, capsys, can_free):
     monkeypatch.setattr(cuda, "can_free_cublas_workspaces", lambda: can_free)
     plain, fast = pair
     for _ in range(6):

@@ -46,6 +46,7 @@ def _reproducible(monkeypatch):
     monkeypatch.setattr(_log, "_logger", None)  # It says each thing once.
     replay.forget()  # Its plans know nothing of what another test has patched.
     monkeypatch.setenv("FUSEDOPS_STRICT", "1")  # A GPU test must not pass on the fallback.
+    monkeypatch.delenv("FUSEDOPS_QUIET", raising=False)  # Some tests read the line that it silences.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 

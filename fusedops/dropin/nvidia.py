@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from torch import Tensor
 
 from fusedops.dropin.operands import companion
@@ -12,6 +14,10 @@ from fusedops.ops import upfirdn2d as upfirdn2d_op
 from fusedops.ops.activations import BY_NUMBER
 from fusedops.ops.arguments import ArgumentError, as_bias, as_filter, as_parameter, check_image, check_input
 from fusedops.ops.replay import replayed
+
+# The wrapper says this of NVIDIA's kernel, and ours is safe on any stream. Our captures have a stream of their own, so
+# a program that uses none would be warned too.
+warnings.filterwarnings("ignore", "filtered_lrelu called with non-default cuda stream", RuntimeWarning)
 
 
 @replayed(tensors=5)

@@ -66,6 +66,10 @@ def _awake() -> dict[int, FrameType]:
     return {thread: frame for thread, frame in _others().items() if not is_asleep(thread, _calls(frame))}
 
 
+def might_use_gpu() -> bool:
+    return bool(_others())
+
+
 def can_be_held() -> bool:
     return all(map(_loop_of, _awake().values()))
 

@@ -22,9 +22,9 @@ def test_the_threads_of_a_real_jupyter_kernel_prevent_no_capture(tmp_path):
         cell = """
 import threading
 from fusedops.graphs import threads
-assert threading.active_count() > 3 and not threads._others()
+assert threading.active_count() > 3 and not threads.might_use_gpu()
 threading.Thread(target=threading.Event().wait, daemon=True).start()
-assert threads._others()
+assert threads.might_use_gpu()
 """
         assert notebook.execute_interactive(cell, timeout=60)["content"]["status"] == "ok"
         notebook.stop_channels()
@@ -61,7 +61,7 @@ def test_a_server_does_no_work_while_it_is_held(server):
     server(in_a_worker(int)).result()
     while not threads.can_be_held():  # The worker is on its way back to its queue.
         done.wait(0.01)
-    assert threads._others()
+    assert threads.might_use_gpu()
     with threads.holding() as are_held:
         request = server(in_a_worker(done.set))
         assert are_held
@@ -98,7 +98,7 @@ from fusedops.graphs import threads
 
 def hold(_):
     with threads.holding() as are_held:
-        return bool(threads._others()) and are_held
+        return threads.might_use_gpu() and are_held
 
 page = gradio.Interface(hold, "text", "checkbox", api_name="hold")
 print(page.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)[1], flush=True)

@@ -47,7 +47,7 @@ class GraphPool:
         with torch.inference_mode(False), torch.no_grad(), branch.offering(SideStream(), 1):
             own = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
             result = graph.one.function(own)
-        assert torch.equal(torch.get_rng_state(), random_state) or threads._others()
+        assert torch.equal(torch.get_rng_state(), random_state) or threads.might_use_gpu()
         originals = dict(zip(map(id, own), given))
         return mapped(result, lambda tensor: originals.get(id(tensor), tensor.detach().clone()))
 
